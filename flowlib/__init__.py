@@ -1,0 +1,38 @@
+"""Normalizing flows that sample NumPyro models with funnels, ridges and several modes."""
+
+from flowlib import flows, targets
+from flowlib.fitting.guide import AutoFlow
+from flowlib.fitting.likelihood import fit_max_likelihood
+from flowlib.fitting.loop import Fit, TrainingDiverged
+from flowlib.fitting.matching import fit_flow_matching
+from flowlib.fitting.variational import fit_variational
+from flowlib.sampling.hamiltonian import neutra, nuts
+from flowlib.sampling.importance import importance_sample
+from flowlib.sampling.problems import Problem
+from flowlib.sampling.result import Result
+from flowlib.storage import FileFormatError, load, save
+from flowlib.targets import Target, pullback
+from flowlib.targets.sites import ModelError, model_lock
+
+__all__ = [
+    "AutoFlow",
+    "FileFormatError",
+    "Fit",
+    "ModelError",
+    "Problem",
+    "Result",
+    "Target",
+    "TrainingDiverged",
+    "fit_flow_matching",
+    "fit_max_likelihood",
+    "fit_variational",
+    "flows",
+    "importance_sample",
+    "load",
+    "model_lock",
+    "neutra",
+    "nuts",
+    "pullback",
+    "save",
+    "targets",
+]

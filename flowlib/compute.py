@@ -1,0 +1,141 @@
+"""How work is compiled and spread over cores and devices."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from flowlib import checks
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+BLOCK = 1024
+
+
+def compiled(function: Callable[..., Any], *, static: tuple[str, ...] = ()) -> Any:
+    """`jax.jit` for a function that is only ever called from the host, never while tracing.
+
+    XLA's CPU backend hands reductions to its YNN library, which ran batched gradients of
+    ordinary likelihoods about three times slower than XLA's own loops.
+    """
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    return jax.jit(function, static_argnames=static, compiler_options=options)
+
+
+def one_cpu() -> bool:
+    """Whether JAX has a single CPU device, whose cores are best filled by threads."""
+    return jax.device_count() == 1 and jax.default_backend() == "cpu"
+
+
+def parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`[function(item) for item in items]`, on every core, in the caller's precision.
+
+    With several devices the items run in turn: each is already spread over the devices, and
+    all processes must launch their programs in one order.
+    """
+    items = list(items)
+    if len(items) < 2 or not one_cpu():
+        return [function(item) for item in items]
+    x64 = jax.enable_x64.value
+
+    def call(item: T) -> R:
+        with jax.enable_x64(x64):
+            return jax.block_until_ready(function(item))
+
+    pool = ThreadPoolExecutor(min(len(items), _cores()))
+    try:
+        return list(pool.map(call, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C need not wait for the queue
+
+
+def spread(tree: T, axis: int = 0) -> T:
+    """Inside `jit`, split an axis of every leaf over as many devices as divide it."""
+
+    def place(leaf: Any) -> Any:
+        used = math.gcd(leaf.shape[axis], jax.device_count())
+        return _constrain(leaf, used, PartitionSpec(*[None] * axis, "batch"))
+
+    return tree if jax.device_count() == 1 else jax.tree.map(place, tree)
+
+
+def gather(tree: T) -> T:
+    """Inside `jit`, give every device and process the whole of every leaf."""
+    if jax.device_count() == 1:
+        return tree
+    return jax.tree.map(lambda leaf: _constrain(leaf, 1, PartitionSpec()), tree)
+
+
+def to_host(tree: T) -> T:
+    """Every leaf as a NumPy array."""
+    return jax.tree.map(np.asarray, tree)
+
+
+def map_rows(function: Callable[..., Any], shared: Any, rows: Any, *, block: int = BLOCK) -> Any:
+    """`function(shared, row)` for each row, as JAX arrays.
+
+    Concrete rows go through in padded blocks of 1, 32 or `block`, so that memory is bounded and
+    another number of rows needs no compilation. `function` is the compilation's key: pass the
+    same object each time.
+    """
+    size = len(rows)
+    if checks.is_traced((shared, rows)) or size in (0, 1, block):
+        return _batched(function, shared, rows)
+    block = min(block, 32) if size <= 96 else block
+    rows = np.asarray(rows)
+
+    def run(start: int) -> Any:
+        return _batched(function, shared, rows[np.arange(start, start + block).clip(max=size - 1)])
+
+    first = run(0)
+    if checks.is_traced(first):  # concrete arguments, but inside the caller's jit
+        return _batched(function, shared, rows)
+    blocks = [first, *parallel(run, range(block, size, block))]
+    return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)[:size]), *blocks)
+
+
+def map_points(function: Callable[..., Any], shared: Any, points: Any, **options: int) -> Any:
+    """`map_rows` over all the leading axes of points shaped (..., dim)."""
+    batch = points.shape[:-1]
+    if len(batch) == 1:
+        return map_rows(function, shared, points, **options)
+    rows = _reshape(points, (math.prod(batch), points.shape[-1]))
+    out = map_rows(function, shared, rows, **options)
+    return jax.tree.map(lambda leaf: jnp.asarray(_reshape(leaf, batch + leaf.shape[1:])), out)
+
+
+def map_keys(function: Callable[..., Any], shared: Any, key: jax.Array, n: int) -> Any:
+    """`function(shared, key)` for n keys folded from the row number."""
+    return map_rows(_keyed(function), (shared, key), np.arange(n, dtype=np.uint32))
+
+
+@functools.cache
+def _keyed(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda both, row: function(both[0], jax.random.fold_in(both[1], row))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _batched(function: Callable[..., Any], shared: Any, rows: Any) -> Any:
+    return jax.vmap(lambda row: function(shared, row))(rows)
+
+
+def _reshape(array: Any, shape: tuple[int, ...]) -> Any:
+    # JAX would compile a program for each new shape.
+    return (array if checks.is_traced(array) else np.asarray(array)).reshape(shape)
+
+
+def _constrain(leaf: Any, used: int, spec: PartitionSpec) -> Any:
+    mesh = Mesh(np.array(jax.devices()).reshape(used, -1), ("batch", "copies"))
+    return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, spec))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Ways to train a flow. Each returns a `Fit`."""

@@ -1,0 +1,32 @@
+"""Minibatches of rows."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from flowlib import compute
+
+
+class Rows(NamedTuple):
+    """Training rows, padded to a power of two so that data sets of like size share a compilation."""
+
+    arrays: Any
+    size: Any
+
+    @staticmethod
+    def of(arrays: Any) -> "Rows":
+        """Rows from a pytree of arrays of one length, in float32."""
+        size = len(jax.tree.leaves(arrays)[0])
+        padding = max(1 << (size - 1).bit_length(), 1 << 15) - size
+
+        def pad(array: np.ndarray) -> np.ndarray:
+            return np.pad(array.astype(np.float32), [(0, padding)] + [(0, 0)] * (array.ndim - 1))
+
+        return Rows(jax.tree.map(pad, arrays), np.uint32(size))
+
+    def batch(self, key: Array, batch_size: int) -> Any:
+        """Rows drawn with replacement, spread over the devices."""
+        indices = jax.random.bits(key, (batch_size,), np.uint32) % self.size
+        return compute.spread(jax.tree.map(lambda array: array[indices], self.arrays))

@@ -1,0 +1,96 @@
+"""Any flow as a NumPyro guide."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers
+
+from flowlib import checks
+from flowlib.flows import Affine, Chain, Flow, iaf
+from flowlib.flows.base import check_flow
+from flowlib.flows.parts import trainable_mask
+from flowlib.targets import sites
+
+
+class AutoFlow:
+    """A guide whose flow covers the model's unconstrained latents, by default an IAF.
+
+    The coordinates are those of `Target.from_numpyro(model, ...)`, so a flow fitted to that
+    target is a ready starting point, and `get_flow(params)` suits `neutra`.
+
+        guide = flowlib.AutoFlow(model)
+        params = SVI(model, guide, Adam(3e-3), Trace_ELBO(8)).run(key, 3000, y).params
+        draws = Predictive(guide, params=params, num_samples=1000)(key, y)
+    """
+
+    def __init__(
+        self, model: Callable[..., Any], flow: Flow | None = None, *, prefix: str = "auto"
+    ) -> None:
+        if not callable(model):
+            raise TypeError(f"model must be a NumPyro model function; got {type(model).__name__}.")
+        self.model, self.prefix = model, prefix
+        self._flow = None if flow is None else check_flow(flow).for_training()
+        self._first: tuple[sites.Run, sites.Layout] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        run = functools.partial(self.model, *args, **kwargs)
+        first_run, layout = self._first or self._prepare(run)
+        start, rest = eqx.partition(self._flow, trainable_mask(self._flow))
+        leaves, structure = jax.tree.flatten(start)
+        weights: Any = numpyro.param(f"{self.prefix}_flow", [jnp.asarray(leaf) for leaf in leaves])
+        flow = eqx.combine(structure.unflatten(weights), rest)
+        x: Any = numpyro.sample(
+            f"_{self.prefix}_latent", flow.to_distribution(), infer={"is_auxiliary": True}
+        )
+        messages, log_det = sites.constrain(run if args or kwargs else first_run, layout, x)
+        values = {}
+        for name, message in messages.items():
+            value, event_dim = message["value"], message["fn"].event_dim
+            # The first site carries the Jacobian of all the constraints.
+            batch = jnp.shape(value)[: jnp.ndim(value) - event_dim]
+            share = jnp.full(batch, 0.0 if values else -log_det / jnp.ones(batch).size)
+            values[name] = numpyro.sample(name, dist.Delta(value, share, event_dim))
+        return values  # type: ignore[return-value]
+
+    def get_flow(self, params: dict[str, Any]) -> Flow:
+        """The flow with the weights that SVI found."""
+        if self._flow is None or f"{self.prefix}_flow" not in params:
+            raise ValueError("params does not hold this guide's weights. Pass SVI's .params.")
+        start, rest = eqx.partition(self._flow, trainable_mask(self._flow))
+        weights = jax.tree.structure(start).unflatten(params[f"{self.prefix}_flow"])
+        return eqx.combine(weights, rest).after_training(checks.generator(jax.random.key(0)))
+
+    def sample_posterior(
+        self, key: Array, params: dict[str, Any], *, sample_shape: tuple[int, ...] = ()
+    ) -> dict[str, Array]:
+        """Draws of the latent sites, each shaped (*sample_shape, *site shape)."""
+
+        def one(key: Array) -> dict[str, Array]:
+            with sites.model_lock:
+                return handlers.substitute(handlers.seed(self, key), params)()
+
+        for _ in sample_shape:
+            one = jax.vmap(one)
+        return one(jax.random.split(checks.key(key), tuple(sample_shape)))
+
+    def _prepare(self, run: sites.Run) -> tuple[sites.Run, sites.Layout]:
+        layout = sites.read_layout(run, subsampling=True)
+        if discrete := layout.having("discrete"):
+            raise sites.ModelError(
+                f"Site {discrete[0].name!r} is discrete, and AutoFlow covers continuous sites. "
+                "Sum it out, as dist.MixtureSameFamily does, or use flowlib.infer."
+            )
+        if self._flow is None:
+            with jax.ensure_compile_time_eval():
+                start = iaf(jax.random.key(0), layout.dim)
+                self._flow = Chain([start, Affine([0.0] * layout.dim, 1.0)])
+        check_flow(self._flow, layout.dim, of="the model")
+        self._first = run, layout
+        return self._first

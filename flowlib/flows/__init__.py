@@ -1,0 +1,35 @@
+"""Every flow family, behind the one interface of `Flow`."""
+
+from flowlib.flows.affine import Affine
+from flowlib.flows.autoregressive import bnaf, iaf
+from flowlib.flows.base import Flow
+from flowlib.flows.compose import Chain, Invert
+from flowlib.flows.model import AdditiveCoupling, FlowModel
+from flowlib.flows.ode import ContinuousFlow, continuous, is_continuous, trajectories
+from flowlib.flows.parts import Part, frozen
+from flowlib.flows.permutation import Permutation
+from flowlib.flows.residual import Planar, Radial, planar, radial
+from flowlib.flows.splines import spline
+
+__all__ = [
+    "AdditiveCoupling",
+    "Affine",
+    "Chain",
+    "ContinuousFlow",
+    "Flow",
+    "FlowModel",
+    "Invert",
+    "Part",
+    "Permutation",
+    "Planar",
+    "Radial",
+    "bnaf",
+    "continuous",
+    "frozen",
+    "iaf",
+    "is_continuous",
+    "planar",
+    "radial",
+    "spline",
+    "trajectories",
+]

@@ -1,0 +1,230 @@
+"""Continuous flows: a velocity field, followed by a fixed grid of Runge–Kutta steps.
+
+The flow *is* the discrete map. Its log-determinant is that map's own, and its inverse is found
+by root-finding, so densities, importance weights and MCMC through it are exact however coarse
+the grid.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from flowlib import checks, compute
+from flowlib.flows import roots
+from flowlib.flows.base import Flow, promote
+from flowlib.flows.network import Network, check_hidden
+from flowlib.flows.parts import Part, frozen
+
+MAX_DIM = 64  # each step forms a dense Jacobian
+STEP_COUNTS = (
+    4,
+    6,
+    8,
+    12,
+    16,
+    24,
+    32,
+    48,
+    64,
+    96,
+    128,
+    192,
+    256,
+)  # few, so fits share compilations
+FREQUENCIES = (2.0, 4.5, 10.0, 22.0)
+
+
+def continuous(key: Array, dim: int, *, hidden: Sequence[int] = (64, 64, 64)) -> "ContinuousFlow":
+    """An untrained continuous flow (Chen et al. 2018, arXiv:1806.07366): nearly the identity."""
+    rng, dim = checks.generator(key), checks.dimension(dim, most=MAX_DIM)
+    inputs = 4 + dim * (1 + 2 * len(FREQUENCIES))
+    network = Network(rng, (inputs, *check_hidden(hidden), dim), gain=0.1)
+    field = VelocityField(network, np.array(FREQUENCIES, np.float32))
+    return ContinuousFlow(field, np.linspace(0, 1, 9, dtype=np.float32))
+
+
+class VelocityField(Part):
+    """v(t, x): the velocity that suits a standard normal target, plus a bounded correction.
+
+    The network sees x squashed, so far from the data the field is linear and nothing escapes to
+    infinity. Its Fourier features are of t·x: fine detail matters only late.
+    """
+
+    network: Network
+    frequencies: Any = frozen()
+
+    @property
+    def dim(self) -> int:
+        return self.network.layers[-1]["bias"].shape[-1]
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        seen = x / jnp.sqrt(1 + (x / 8) ** 2)
+        angles = (t * seen[:, None] * self.frequencies).ravel()
+        # A wave is as steep as its frequency, so faster waves start quieter.
+        loudness = t * jnp.tile(jnp.sqrt(self.frequencies[0] / self.frequencies), self.dim)
+        times = 2 * jnp.stack([t, t**2, t**6, t**20]) - 1
+        features = [times, seen, loudness * jnp.sin(angles), loudness * jnp.cos(angles)]
+        return (2 * t - 1) / (t**2 + (1 - t) ** 2) * x + self.network(jnp.concatenate(features))
+
+
+class ContinuousFlow(Flow):
+    """The map that takes one RK4 step of dx/dt = field(t, x) between each pair of `times`.
+
+    `field` is any `Part` with a `dim` that is called as `field(t, x)` on one point.
+    """
+
+    field: Any
+    times: Any = frozen()
+
+    @property
+    def dim(self) -> int:
+        return self.field.dim
+
+    def forward_point(self, z: Array) -> tuple[Array, Array]:
+        def advance(x: Array, span: Array) -> tuple[Array, Array]:
+            x, jacobian = _step_and_jacobian(self.field, span, x)
+            return x, jnp.linalg.slogdet(jacobian)[1] if self.dim > 2 else _small_log_det(jacobian)
+
+        x, log_dets = jax.lax.scan(advance, z, self._spans())
+        return x, log_dets.sum()
+
+    def inverse_point(self, x: Array) -> tuple[Array, Array]:
+        def retreat(x: Array, span: Array) -> tuple[Array, None]:
+            def gap(before: Array) -> Array:
+                return _step(self.field, span, before) - x
+
+            # Stepping backwards is not the inverse, only a close guess at it.
+            return roots.implicit(
+                gap, x, lambda: roots.newton(gap, _step(self.field, span[::-1], x))
+            ), None
+
+        z, _ = jax.lax.scan(retreat, x, self._spans(), reverse=True)
+        return z, -self.forward_point(z)[1]
+
+    def path_point(self, z: Array, times: Array) -> Array:
+        """Where one point is at each time: a part of a step from the grid time before it."""
+
+        def advance(x: Array, span: Array) -> tuple[Array, Array]:
+            return _step(self.field, span, x), x
+
+        _, starts = jax.lax.scan(advance, z, self._spans())
+        times = self.times[0] + times * (self.times[-1] - self.times[0])
+        before = (times[:, None] > self.times[1:-1]).sum(1)
+        spans = jnp.stack([self.times[before], times], axis=1)
+        return jax.vmap(functools.partial(_step, self.field))(spans, starts[before])
+
+    def after_training(self, rng: np.random.Generator) -> "ContinuousFlow":
+        """The same field on a grid fine enough that no step folds and each can be undone.
+
+        The worst step is halved until, on probes from the base and its tails, every step keeps
+        a positive determinant and a step backwards lands near where it began.
+        """
+        probes = rng.standard_normal((2 * compute.BLOCK, self.dim)).astype(np.float32)
+        probes[: len(probes) // 4] *= 1.6
+        times = list(np.linspace(self.times[0], self.times[-1], STEP_COUNTS[0] + 1))
+        states, faults = [probes], []
+        while True:
+            for span in itertools.pairwise(times[len(faults) :]):
+                shared = self.field, np.array(span, np.float32)
+                after, fault = compute.to_host(compute.map_rows(_probe, shared, states[-1]))
+                states.append(after)
+                faults.append(np.nan_to_num(fault, nan=np.inf).max())
+            if max(faults) < 1 and len(faults) in STEP_COUNTS:
+                return ContinuousFlow(self.field, np.array(times, np.float32))
+            if len(faults) == STEP_COUNTS[-1]:
+                raise FloatingPointError(
+                    f"The velocity field still folds space with {len(faults)} steps. The draws may "
+                    "be discrete or lie on a surface: add a little noise, or raise sigma_min."
+                )
+            worst = int(np.argmax(faults))
+            times.insert(worst + 1, (times[worst] + times[worst + 1]) / 2)
+            del states[worst + 1 :], faults[worst:]
+
+    def check_loaded(self) -> None:
+        if self.dim > MAX_DIM or not 2 <= len(self.times) <= STEP_COUNTS[-1] + 1:
+            raise ValueError("a continuous flow is past its limit on dimension or steps")
+
+    def _spans(self) -> Array:
+        return jnp.stack([self.times[:-1], self.times[1:]], axis=1)
+
+
+def is_continuous(flow: Flow) -> bool:
+    """Whether `trajectories` takes this flow: a continuous one, alone or first in a chain."""
+    return isinstance(_layers(flow)[0], ContinuousFlow)
+
+
+def trajectories(flow: Flow, z: ArrayLike, times: ArrayLike | None = None) -> Array:
+    """The paths of base points z through a continuous flow, shaped (..., times, dim).
+
+    Times run from 0 to 1, by default in 41 even steps. Any later layers, such as the units of
+    the data, are applied at every time, so each path ends at `flow.forward(z)`.
+    """
+    if not is_continuous(flow):
+        raise TypeError("flow has no paths through time. Pass one from fit_flow_matching.")
+    grid = np.linspace(0, 1, 41) if times is None else checks.finite("times", times).reshape(-1)
+    if not checks.is_traced(grid) and (np.min(grid, initial=0) < 0 or np.max(grid, initial=1) > 1):
+        raise ValueError("times must lie between 0 and 1.")
+    points = checks.points("z", z, flow.dim)
+    return compute.map_points(_path, (flow, grid), points, block=256)
+
+
+def _path(shared: tuple[Flow, Array], z: Array) -> Array:
+    (flow, times), z = promote(shared, z)
+    first, *rest = _layers(flow)
+    path = first.path_point(z, times)
+    for layer in rest:
+        path = jax.vmap(layer.forward_point)(path)[0]
+    return path
+
+
+def _layers(flow: Any) -> list[Any]:
+    if not hasattr(flow, "layers"):
+        return [flow]
+    return [*_layers(flow.layers[0]), *flow.layers[1:]]
+
+
+@functools.cache
+def _solver() -> Any:
+    import diffrax  # slow to import, and needed by continuous flows alone
+
+    class RK4(diffrax.AbstractERK):
+        tableau = diffrax.ButcherTableau(
+            a_lower=(np.array([0.5]), np.array([0, 0.5]), np.array([0, 0, 1.0])),
+            b_sol=np.array([1, 2, 2, 1]) / 6,
+            b_error=np.zeros(4),
+            c=np.array([0.5, 0.5, 1.0]),
+        )
+        interpolation_cls = diffrax.ThirdOrderHermitePolynomialInterpolation.from_k
+
+    return RK4(scan_kind="lax"), diffrax.ODETerm
+
+
+def _step(field: Callable[[Array, Any], Any], span: Array, state: Any) -> Any:
+    solver, term = _solver()
+    equation = term(lambda t, state, _: field(jnp.asarray(t, span.dtype), state))
+    return solver.step(equation, span[0], span[1], state, None, None, False)[0]
+
+
+def _step_and_jacobian(field: Any, span: Array, x: Array) -> tuple[Array, Array]:
+    jacobian, x = jax.jacfwd(lambda x: (_step(field, span, x),) * 2, has_aux=True)(x)
+    return x, jacobian
+
+
+def _small_log_det(m: Array) -> Array:
+    return jnp.log(jnp.abs(m[0, 0] if len(m) == 1 else m[0, 0] * m[1, 1] - m[0, 1] * m[1, 0]))
+
+
+def _probe(shared: tuple[Any, Array], x: Array) -> tuple[Array, Array]:
+    """A step, and a score of how far it is from a safe one: below 1 is safe."""
+    (field, span), x = promote(shared, x)
+    after, jacobian = _step_and_jacobian(field, span, x)
+    drift = jnp.abs(_step(field, span[::-1], after) - x).max()
+    folded = jnp.linalg.det(jacobian) <= 0
+    return after, drift / 0.1 + folded

@@ -1,0 +1,63 @@
+"""What flows are made of: pytrees of arrays and plain static values, some of them frozen."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+
+
+class Part(eqx.Module):
+    """A flow, or a piece of one such as a network.
+
+    A part's fields hold arrays, other parts, tuples and dicts of those, and static numbers or
+    strings. That is what lets `save` write any part. Its class name and field names are its
+    file format.
+    """
+
+    kinds: ClassVar[dict[str, type["Part"]]] = {}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        Part.kinds[kind_of(cls)] = cls
+
+    def check_loaded(self) -> None:
+        """Raise ValueError if fields read from a file are invalid or ask for unbounded work."""
+
+
+def kind_of(cls: type) -> str:
+    """A part's name in a saved file. Users' classes are qualified, so that none shadows ours."""
+    ours = cls.__module__.partition(".")[0] == "flowlib"
+    return cls.__name__ if ours else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def frozen() -> Any:
+    """Declare a field whose arrays training leaves alone."""
+    return eqx.field(metadata={"frozen": True})
+
+
+def assemble(cls: Any, **fields: Any) -> Any:
+    """A part with exactly these fields, bypassing the conversions of its constructor."""
+    part = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(part, name, value)
+    return part
+
+
+def trainable_mask(tree: Any) -> Any:
+    """The same pytree with True at each floating-point leaf outside the frozen fields."""
+
+    def mark(node: Any) -> Any:
+        if not isinstance(node, Part):
+            return eqx.is_inexact_array(node)
+        fields = {}
+        for field in dataclasses.fields(node):
+            value = getattr(node, field.name)
+            if field.metadata.get("frozen"):
+                value = jax.tree.map(lambda _: False, value)
+            elif not field.metadata.get("static"):
+                value = trainable_mask(value)
+            fields[field.name] = value
+        return assemble(type(node), **fields)
+
+    return jax.tree.map(mark, tree, is_leaf=lambda node: isinstance(node, Part))

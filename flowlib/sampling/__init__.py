@@ -1,0 +1,1 @@
+"""Samplers, their results and their diagnostics."""

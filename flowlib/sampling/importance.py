@@ -1,0 +1,115 @@
+"""Importance sampling through a flow."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jax import Array
+from scipy.special import logsumexp, softmax
+
+from flowlib import checks, compute
+from flowlib.flows.base import Flow, check_flow
+from flowlib.sampling.problems import Problem
+from flowlib.targets.base import Target, check_target
+
+MAX_PARETO_K = 0.7
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightedDraws:
+    """Draws of a flow, with the weights w = p̃/q that correct them to the target."""
+
+    samples: np.ndarray
+    """Points of the target, shaped (n, dim)."""
+    log_weights: np.ndarray
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The weights, scaled to sum to 1."""
+        return softmax(self.log_weights)
+
+    @property
+    def efficiency(self) -> float:
+        """n_eff / n, where n_eff = (Σw)² / Σw². It is 1 for a perfect flow."""
+        return efficiency(self.log_weights)
+
+    @property
+    def log_evidence(self) -> float:
+        """log mean w, which estimates log Z."""
+        return float(logsumexp(self.log_weights) - np.log(len(self.log_weights)))
+
+    @property
+    def log_evidence_error(self) -> float:
+        """Its standard error, √((n − n_eff) / (n · n_eff))."""
+        return float(np.sqrt(max(1 / self.efficiency - 1, 0) / len(self.log_weights)))
+
+    @property
+    def problems(self) -> list[Problem]:
+        """Whether a few draws hold so much of the weight that the estimates cannot be trusted."""
+        effective, shape = self.efficiency * len(self.log_weights), pareto_k(self.log_weights)
+        if effective >= 100 and (shape <= MAX_PARETO_K or self.efficiency > 0.5):
+            return []
+        message = (
+            f"The weights are uneven ({effective:.0f} effective draws, Pareto k {shape:.2f}), so "
+            "the estimates and their error may be off. Raise n, or fit a better flow."
+        )
+        return [Problem("heavy_weights", message)]
+
+    def resample(self, key: Array, n: int) -> np.ndarray:
+        """n equally weighted draws."""
+        rng, n = checks.generator(key), checks.draws("n", n, self.samples.shape[1])
+        return self.samples[rng.permutation(systematic(rng, self.weights, n))]
+
+
+def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> WeightedDraws:
+    """Draw n points from a flow and weight them to the target.
+
+    Like any local method, it cannot see a mode on which the flow puts no draw.
+
+        draws = flowlib.importance_sample(key, target, flow, 10_000)
+        draws.log_evidence, draws.efficiency
+    """
+    check_flow(flow, check_target(target).dim).require(inverse=True)
+    with jax.enable_x64(True):
+        x, log_q = compute.to_host(flow.sample_and_log_prob(key, n))
+        log_weights = np.asarray(target.log_density(np.nan_to_num(x))) - log_q
+    log_weights[np.isnan(log_weights)] = -np.inf
+    if not np.isfinite(log_weights.max()):
+        raise ValueError(
+            "No draw of the flow has a finite weight. Check that the flow was fitted to this "
+            "target, in its unconstrained coordinates."
+        )
+    return WeightedDraws(x, log_weights)
+
+
+def efficiency(log_weights: np.ndarray) -> float:
+    """The effective share of weighted draws."""
+    if not np.isfinite(log_weights.max()):
+        return 0.0
+    weights = np.exp(log_weights - log_weights.max())
+    return float(weights.sum() ** 2 / (weights**2).sum() / weights.size)
+
+
+def systematic(rng: np.random.Generator, weights: np.ndarray, n: int) -> np.ndarray:
+    """n indices in proportion to the weights, with the least noise in their counts."""
+    totals = np.cumsum(weights)
+    return np.searchsorted(totals / totals[-1], (rng.random() + np.arange(n)) / n, side="right")
+
+
+def pareto_k(log_weights: np.ndarray) -> float:
+    """The shape of the weights' upper tail: above 0.7, their mean cannot be trusted.
+
+    Zhang and Stephens's (2009) estimate, as in Vehtari et al. 2024, arXiv:1507.02646.
+    """
+    size = int(min(log_weights.size / 5, 3 * np.sqrt(log_weights.size)))
+    if size < 5 or not np.isfinite(log_weights.max()):
+        return np.inf
+    top = np.exp(np.sort(log_weights.ravel())[-size - 1 :] - log_weights.max())
+    excess = top[1:] - top[0]
+    if excess[size // 4] <= 1e-9 * excess[-1] or excess[-1] < 1e-9:
+        return 0.0 if top[0] > 0.5 else np.inf
+    grid = np.arange(1, 31 + int(np.sqrt(size)))
+    rates = 1 / excess[-1] + (1 - np.sqrt(len(grid) / (grid - 0.5))) / (3 * excess[size // 4])
+    shapes = np.log1p(-rates[:, None] * excess).mean(1)
+    rate = softmax(size * (np.log(-rates / shapes) - shapes - 1)) @ rates
+    return float((size * np.log1p(-rate * excess).mean() + 5) / (size + 10))

@@ -1,0 +1,198 @@
+"""What every sampler returns."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax import Array
+
+from flowlib import checks, compute
+from flowlib.flows import Flow
+from flowlib.sampling.problems import Problem, chain_problems
+from flowlib.sampling.statistics import Convergence, convergence
+from flowlib.sampling.summary import Summary, summarise
+from flowlib.targets.base import Target
+from flowlib.targets.posterior import Posterior, Source
+
+
+class Sampler(Protocol):
+    """A sampler that has finished adapting, and the state of its chains."""
+
+    def extend(
+        self, result: "Result", key: Array, num_samples: int, progress_bar: bool
+    ) -> "Result": ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """Draws, the checks on them, and what they cost. Every array is NumPy's, in float64.
+
+    It prints as a table, in a terminal and in a notebook.
+    """
+
+    method: str
+    target: Target
+    flow: Flow | None
+    unconstrained: np.ndarray
+    """The draws as points of the target, shaped (chain, draw, dim)."""
+    stats: dict[str, np.ndarray]
+    """The sampler's statistics, each shaped (chain, draw), under ArviZ's names."""
+    num_gradients: int
+    """Gradients of the target, with warm-up and any exploration."""
+    sampler: Sampler
+    findings: tuple[Problem, ...] = ()
+    """The problems that the sampler itself found. Read `problems`, which has them all."""
+    notes: tuple[str, ...] = ()
+    log_evidence: float | None = None
+    log_evidence_error: float | None = None
+
+    @functools.cached_property
+    def samples(self) -> dict[str, np.ndarray]:
+        """Each site's draws, constrained and shaped (chain, draw, *site shape)."""
+        with jax.enable_x64(True):
+            return {k: np.asarray(v) for k, v in self.target.constrain(self.unconstrained).items()}
+
+    @functools.cached_property
+    def diagnostics(self) -> dict[str, Convergence]:
+        """R-hat and the bulk and tail effective sample sizes of each site."""
+        return {name: convergence(draws) for name, draws in self.samples.items()}
+
+    @property
+    def r_hat(self) -> dict[str, np.ndarray]:
+        """Rank-normalised split R-hat of each site; NaN for a constant entry."""
+        return {name: found.r_hat for name, found in self.diagnostics.items()}
+
+    @property
+    def ess(self) -> dict[str, np.ndarray]:
+        """Bulk effective sample size of each site; NaN for a constant entry."""
+        return {name: found.ess_bulk for name, found in self.diagnostics.items()}
+
+    @property
+    def min_ess(self) -> float:
+        """The least bulk effective sample size of any entry, or 0 if none varies."""
+        every = np.concatenate([ess.ravel() for ess in self.ess.values()])
+        return 0.0 if np.isnan(every).all() else float(np.nanmin(every))
+
+    @property
+    def num_divergences(self) -> int:
+        """How many transitions diverged after warm-up."""
+        return int(self.stats["diverging"].sum())
+
+    @functools.cached_property
+    def problems(self) -> list[Problem]:
+        """Every check that failed. Empty means that none did."""
+        return [*self.findings, *chain_problems(self.samples, self.diagnostics, self.unconstrained)]
+
+    def summary(self) -> Summary:
+        """The verdict and a table of the sites: text that also shows as HTML in a notebook."""
+        return summarise(self)
+
+    def extend(self, key: Array, num_samples: int, *, progress_bar: bool = True) -> "Result":
+        """A new result with `num_samples` more draws in each chain, and no new fit."""
+        chains, have, dim = self.unconstrained.shape
+        num_samples = checks.count("num_samples", num_samples)
+        checks.draws("num_samples", have + num_samples, chains * dim)
+        with jax.enable_x64(True):
+            return self.sampler.extend(self, checks.key(key), num_samples, progress_bar)
+
+    def predict(
+        self,
+        key: Array,
+        model_args: Sequence[Any] = (),
+        model_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Posterior predictive draws of every other site, shaped (chain, draw, *site shape).
+
+        The model is run on the given arguments, or with none on those that it was fitted to.
+        Observed sites are drawn afresh whether or not their data is passed.
+        """
+        if not isinstance(self.target, Posterior):
+            raise TypeError("predict needs a NumPyro model, and this result is of a plain Target.")
+        source = self.target.source
+        if model_kwargs or not isinstance(model_args, tuple | list) or len(model_args):
+            source = Source(source.model, model_args, model_kwargs, predicting=True)
+        latents = [site.name for site in self.target.layout.having("latent")]
+        rows = {name: np.concatenate(self.samples[name]) for name in latents}
+        with jax.enable_x64(True):
+            drawn = self.target.predict(checks.key(key), rows, source)
+        batch = self.unconstrained.shape[:2]
+        return {name: value.reshape(batch + value.shape[1:]) for name, value in drawn.items()}
+
+    def to_arviz(
+        self,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+    ) -> Any:
+        """The draws, statistics, pointwise log-likelihood and data, as ArviZ holds them.
+
+        Dimensions are named after plates, unless `dims` names them.
+        """
+        import arviz
+
+        groups: dict[str, Any] = {"posterior": self.samples, "sample_stats": self.stats}
+        named = {}
+        if isinstance(self.target, Posterior):
+            with jax.enable_x64(True):
+                pointwise = self.target.pointwise_log_likelihood(self.unconstrained)
+                groups["log_likelihood"] = compute.to_host(pointwise)
+                groups["observed_data"] = self.target.observations()
+            named = {
+                site.name: [plate or f"{site.name}_dim_{i}" for i, plate in enumerate(site.plates)]
+                for site in self.target.layout.sites
+            }
+        named |= {name: list(axes) for name, axes in (dims or {}).items()}
+        sets = {
+            group: _dataset(values, named, coords or {}, drawn=group != "observed_data")
+            for group, values in groups.items()
+            if values
+        }
+        if arviz.__version__.startswith("0."):
+            return arviz.InferenceData(**sets)
+        import xarray
+
+        return xarray.DataTree.from_dict(sets)
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def joined(
+    result: Result, x: np.ndarray, stats: Mapping[str, np.ndarray], **changes: Any
+) -> Result:
+    """A result with more draws at the end of each chain."""
+    return dataclasses.replace(
+        result,
+        unconstrained=np.concatenate([result.unconstrained, x], axis=1),
+        stats={
+            name: np.concatenate([old, stats[name]], axis=1) for name, old in result.stats.items()
+        },
+        **changes,
+    )
+
+
+def _dataset(
+    values: Mapping[str, np.ndarray],
+    dims: Mapping[str, list[str]],
+    coords: Mapping[str, Any],
+    *,
+    drawn: bool,
+) -> Any:
+    import xarray
+
+    lead = ["chain", "draw"] if drawn else []
+    # A dimension may not share its name with a variable, as a plate can with a site.
+    arrays = {}
+    for name, value in values.items():
+        axes = [f"{axis}_dim" if axis in dims else axis for axis in dims.get(name, [])]
+        axes += [f"{name}_dim_{i}" for i in range(len(axes), value.ndim)]
+        arrays[name] = ([*lead, *axes][: value.ndim], value)
+    data = xarray.Dataset(arrays, attrs={"inference_library": "flowlib"})
+    return data.assign_coords(
+        {axis: coords.get(str(axis), np.arange(n)) for axis, n in data.sizes.items()}
+    )
