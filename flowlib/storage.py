@@ -7,6 +7,7 @@ Loading imports nothing and runs nothing from the file. A description can only n
 import dataclasses
 import hashlib
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,34 +36,64 @@ class FileFormatError(ValueError):
 def save(path: str | os.PathLike[str], flow: Part) -> None:
     """Write a flow to one file. A crash part-way leaves whatever was there before."""
     checks.instance("flow", flow, Part, "Pass the path first, then a flow such as fit.flow.")
-    tensors: dict[str, np.ndarray] = {}
-    description = json.dumps(_encode(flow, tensors, 0), separators=(",", ":"), allow_nan=False)
-    metadata = {
-        "flowlib": str(FORMAT),
-        "flow": description,
-        "sha256": _digest(description, tensors),
-    }
-    content = safetensors.numpy.save(tensors, metadata)
-    _check_size("This flow", len(content), int.from_bytes(content[:8], "little"))
-    write_atomically(path, content)
+    _write(path, "flow", flow)
 
 
 def load(path: str | os.PathLike[str], embedding: Any = None) -> Any:
     """Read a flow that `save` wrote.
 
     `embedding` is the user's own Flax network, for a conditional flow that was fitted with one.
+    The file holds its weights but not its code.
     """
-    path = Path(path)
+    flow = _open(Path(path), "flow")
+    if embedding is None and not getattr(flow, "needs_embedding", False):
+        return flow
+    if not hasattr(flow, "with_embedding"):
+        raise ValueError(f"{path} holds a flow with no context. Leave embedding out.")
+    return flow.with_embedding(embedding)
+
+
+def save_tree(path: str | os.PathLike[str], tree: Any) -> None:
+    """Write nested dicts, lists and tuples of parts, arrays, numbers and strings, atomically."""
+    _write(path, "tree", tree)
+
+
+def load_tree(path: str | os.PathLike[str]) -> Any:
+    """Read what `save_tree` wrote. Arrays come back as NumPy's, and named tuples as tuples."""
+    return _open(Path(path), "tree")
+
+
+def digest(tree: Any) -> str:
+    """A checksum of anything that `save_tree` takes."""
+    tensors: dict[str, np.ndarray] = {}
+    return _digest(json.dumps(_encode(tree, tensors, 0)), tensors)
+
+
+def _write(path: str | os.PathLike[str], label: str, tree: Any) -> None:
+    tensors: dict[str, np.ndarray] = {}
+    description = json.dumps(_encode(tree, tensors, 0), separators=(",", ":"), allow_nan=False)
+    metadata = {"flowlib": str(FORMAT), label: description, "sha256": _digest(description, tensors)}
+    content = safetensors.numpy.save(tensors, metadata)
+    _check_size(f"This {label}", len(content), int.from_bytes(content[:8], "little"))
+    write_atomically(path, content)
+
+
+def _open(path: Path, label: str) -> Any:
     metadata, tensors = _read(path)
+    if label == "flow" and "tree" in metadata:
+        raise FileFormatError(f"{path} is a checkpoint or a cache entry. Load a saved flow.")
     try:
-        if metadata["sha256"] != _digest(metadata["flow"], tensors):
+        if label not in metadata or metadata.get("sha256") != _digest(metadata[label], tensors):
             raise ValueError("its checksum does not match its contents")
-        flow = _decode(json.loads(metadata["flow"]), tensors, 0)
-        _check_runs(flow)
+        if label == "flow" and any(np.isnan(tensor).any() for tensor in tensors.values()):
+            raise ValueError("an array holds NaN")
+        tree = _decode(json.loads(metadata[label]), tensors, 0)
+        if label == "flow":
+            _check_runs(tree)
     except Exception as error:  # whatever a made-up description can provoke
         cause = str(error).strip().partition("\n")[0]
-        raise FileFormatError(f"{path} is damaged: {cause}. Save the flow again.") from None
-    return flow
+        raise FileFormatError(f"{path} is damaged: {cause}. Save the {label} again.") from None
+    return tree
 
 
 def _read(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
@@ -114,24 +145,21 @@ def _digest(description: str, tensors: Mapping[str, np.ndarray]) -> str:
 def _encode(node: Any, tensors: dict[str, np.ndarray], depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError("flow is nested too deeply to save. Put its layers in one flat Chain.")
-    if (
-        node is None
-        or (isinstance(node, bool | int | float | str)
-        and not isinstance(node, np.generic))
-    ):
-        return node
     if isinstance(node, jax.Array | np.ndarray | np.generic):
         name = str(len(tensors))
         tensors[name] = np.array(node, order="C")
         return {"tensor": name}
+    if isinstance(node, float) and not math.isfinite(node):
+        return {"float": str(node)}  # JSON has no spelling for these
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
     if isinstance(node, tuple | list):
         items = [_encode(item, tensors, depth + 1) for item in node]
         return items if isinstance(node, tuple) else {"list": items}
     if isinstance(node, Mapping) and all(isinstance(name, str) for name in node):
         return {"dict": {name: _encode(item, tensors, depth + 1) for name, item in node.items()}}
     if isinstance(node, Part):
-        names = [field.name for field in dataclasses.fields(node)]
-        fields = {name: _encode(getattr(node, name), tensors, depth + 1) for name in names}
+        fields = {name: _encode(getattr(node, name), tensors, depth + 1) for name in _saved(node)}
         return {"kind": kind_of(type(node)), "fields": fields}
     raise TypeError(
         f"flow holds a {type(node).__name__}, which cannot be saved. "
@@ -150,24 +178,31 @@ def _decode(node: Any, tensors: dict[str, np.ndarray], depth: int) -> Any:
         case {"tensor": str(name)} if name in tensors:
             # Each is used once, so a small file cannot describe a large flow.
             tensor = tensors.pop(name)
-            if np.isnan(tensor).any() or max(tensor.shape, default=0) > max(
-                tensor.size, checks.MAX_DIM
-            ):
-                raise ValueError("an array holds NaN or has an impossible shape")
+            if max(tensor.shape, default=0) > max(tensor.size, checks.MAX_DIM):
+                raise ValueError("an array has an impossible shape")
             return tensor
+        case {"float": "nan" | "inf" | "-inf" as text}:
+            return float(text)
         case {"dict": dict(items)}:
             return {name: _decode(item, tensors, depth + 1) for name, item in items.items()}
         case {"kind": str(kind), "fields": dict(fields)}:
             if kind not in Part.kinds:
                 raise ValueError(f"it names a class {kind[:80]!r} that is not defined here")
-            if set(fields) != {field.name for field in dataclasses.fields(Part.kinds[kind])}:
+            cls = Part.kinds[kind]
+            if set(fields) != set(_saved(cls)):
                 raise ValueError(f"its {kind} has the wrong fields")
-            part = assemble(Part.kinds[kind], **_decode({"dict": fields}, tensors, depth))
+            empty = dict.fromkeys(field.name for field in dataclasses.fields(cls))
+            part = assemble(cls, **empty | _decode({"dict": fields}, tensors, depth))
             part.check_loaded()
             return part
         case dict():
             raise ValueError("its description is not of a flow")
     return node
+
+
+def _saved(part: Any) -> list[str]:
+    """The fields that go in a file. One that holds a user's code does not, and loads as None."""
+    return [field.name for field in dataclasses.fields(part) if not field.metadata.get("code")]
 
 
 def _check_runs(flow: Any) -> None:
