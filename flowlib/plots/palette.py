@@ -1,0 +1,37 @@
+"""One colour for each method, the same in every figure.
+
+The main methods take Okabe and Ito's colour-blind-safe set. Every colour shows on a white and on
+a near-black page, and figures name each method too, so colour is never the only cue.
+"""
+
+from matplotlib.colors import LinearSegmentedColormap, to_rgba
+
+INK = "#797979"  # text and axes: the grey with equal contrast on both pages
+
+COLOURS = {
+    "truth": "#8c8c8c",
+    "NUTS": "#e69f00",
+    "NeuTra": "#009e73",
+    "infer": "#785ef0",
+    "mistake": "#d55e00",
+    "flow matching": "#0072b2",
+    "score matching": "#b8860b",
+    "BNAF": "#cc79a7",
+    "IAF": "#56b4e9",
+    "planar": "#c4b000",
+    "radial": "#dc267f",
+    "coupling": "#a0622d",
+    "spline": "#2fc9a8",
+}
+
+
+def colour(method: str) -> str:
+    """A method's colour."""
+    if method not in COLOURS:
+        raise ValueError(f"method must be one of {list(COLOURS)}; got {method!r}.")
+    return COLOURS[method]
+
+
+def shades(method: str) -> LinearSegmentedColormap:
+    """A colour map from clear to a method's colour, so that zero is the page in either theme."""
+    return LinearSegmentedColormap.from_list(method, [to_rgba(colour(method), a) for a in (0, 1)])
