@@ -35,15 +35,26 @@ def one_cpu() -> bool:
     return jax.device_count() == 1 and jax.default_backend() == "cpu"
 
 
-def parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def parallel(
+    function: Callable[[T], R], items: Iterable[T], *, done: Callable[[], None] = lambda: None
+) -> list[R]:
     """`[function(item) for item in items]`, on every core, in the caller's precision.
 
-    With several devices the items run in turn: each is already spread over the devices, and
-    all processes must launch their programs in one order.
+    `done` is called in the caller's thread as each result arrives. With several devices the
+    items run in turn: each is already spread over the devices, and all processes must launch
+    their programs in one order.
     """
     items = list(items)
+
+    def collect(arriving: Iterable[R]) -> list[R]:
+        results = []
+        for result in arriving:
+            results.append(result)
+            done()
+        return results
+
     if len(items) < 2 or not one_cpu():
-        return [function(item) for item in items]
+        return collect(map(function, items))
     x64 = jax.enable_x64.value
 
     def call(item: T) -> R:
@@ -52,7 +63,7 @@ def parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
     pool = ThreadPoolExecutor(min(len(items), _cores()))
     try:
-        return list(pool.map(call, items))
+        return collect(pool.map(call, items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C need not wait for the queue
 

@@ -71,11 +71,11 @@ class Flow(Part):
 
     def forward(self, z: ArrayLike) -> Array:
         """x = Φ(z)."""
-        return self.forward_and_log_det(z)[0]
+        return self._map(_forward, z, inverse=False)
 
     def inverse(self, x: ArrayLike) -> Array:
         """z = Φ⁻¹(x)."""
-        return self.inverse_and_log_det(x)[0]
+        return self._map(_inverse, x, inverse=True)
 
     def forward_and_log_det(self, z: ArrayLike) -> tuple[Array, Array]:
         """Φ(z) and log |det ∂x/∂z|."""
@@ -107,12 +107,11 @@ class Flow(Part):
 
     def sample(self, key: Array, n: int) -> Array:
         """n draws, shaped (n, dim)."""
-        return self.sample_and_log_prob(key, n)[0]
+        return self._draw(_sample, key, n)
 
     def sample_and_log_prob(self, key: Array, n: int) -> tuple[Array, Array]:
         """n draws and their log densities, with no inversion."""
-        self.require(inverse=False)
-        return compute.map_keys(sample_point, self, checks.key(key), checks.draws("n", n, self.dim))
+        return self._draw(sample_point, key, n)
 
     def to_transform(self) -> "Transform":
         """The map as a NumPyro `Transform` of real vectors."""
@@ -125,6 +124,10 @@ class Flow(Part):
         from flowlib.flows.interop import FlowDistribution
 
         return FlowDistribution(self)
+
+    def _draw(self, function: Any, key: Array, n: int) -> Any:
+        self.require(inverse=False)
+        return compute.map_keys(function, self, checks.key(key), checks.draws("n", n, self.dim))
 
     def _map(self, function: Any, points: ArrayLike, *, inverse: bool, width: int = 1) -> Any:
         array = checks.points("x" if inverse else "z", points, self.dim)
@@ -181,11 +184,24 @@ def sample_point(flow: Flow, key: Array) -> tuple[Array, Array]:
     return promote(flow, jnp.zeros((), float))[0].sample_point(key)
 
 
+# A log-determinant that is dropped inside the compiled program is never computed.
+def _forward(flow: Flow, z: Array) -> Array:
+    return forward_point(flow, z)[0]
+
+
+def _inverse(flow: Flow, x: Array) -> Array:
+    return inverse_point(flow, x)[0]
+
+
+def _sample(flow: Flow, key: Array) -> Array:
+    return sample_point(flow, key)[0]
+
+
 def _forward_and_jacobian(flow: Flow, z: Array) -> tuple[Array, Array]:
-    jacobian, x = jax.jacfwd(lambda z: (forward_point(flow, z)[0],) * 2, has_aux=True)(z)
+    jacobian, x = jax.jacfwd(lambda z: (_forward(flow, z),) * 2, has_aux=True)(z)
     return x, jacobian
 
 
 def _inverse_and_jacobian(flow: Flow, x: Array) -> tuple[Array, Array]:
-    jacobian, z = jax.jacfwd(lambda x: (inverse_point(flow, x)[0],) * 2, has_aux=True)(x)
+    jacobian, z = jax.jacfwd(lambda x: (_inverse(flow, x),) * 2, has_aux=True)(x)
     return z, jacobian

@@ -121,19 +121,24 @@ class ContinuousFlow(Flow):
         return jax.vmap(functools.partial(_step, self.field))(spans, starts[before])
 
     def after_training(self, rng: np.random.Generator) -> "ContinuousFlow":
+        probes = rng.standard_normal((2 * compute.BLOCK, self.dim)).astype(np.float32)
+        probes[: len(probes) // 4] *= 1.6  # the tails too
+        coarse = np.linspace(self.times[0], self.times[-1], STEP_COUNTS[0] + 1, dtype=np.float32)
+        return ContinuousFlow(self.field, coarse).refined(probes)
+
+    def refined(self, probes: np.ndarray, *, drift: float = 0.1) -> "ContinuousFlow":
         """The same field on a grid fine enough that no step folds and each can be undone.
 
-        The worst step is halved until, on probes from the base and its tails, every step keeps
-        a positive determinant and a step backwards lands near where it began.
+        The worst step is halved until, for every probe from the base, each step keeps a positive
+        determinant and a step backwards lands within `drift` of where it began.
         """
-        probes = rng.standard_normal((2 * compute.BLOCK, self.dim)).astype(np.float32)
-        probes[: len(probes) // 4] *= 1.6
-        times = list(np.linspace(self.times[0], self.times[-1], STEP_COUNTS[0] + 1))
+        times, block = list(np.asarray(self.times)), min(len(probes), compute.BLOCK)
         states, faults = [probes], []
         while True:
             for span in itertools.pairwise(times[len(faults) :]):
-                shared = self.field, np.array(span, np.float32)
-                after, fault = compute.to_host(compute.map_rows(_probe, shared, states[-1]))
+                shared = self.field, np.array(span, np.float32), np.float32(drift)
+                found = compute.map_rows(_probe, shared, states[-1], block=block)
+                after, fault = compute.to_host(found)
                 states.append(after)
                 faults.append(np.nan_to_num(fault, nan=np.inf).max())
             if max(faults) < 1 and len(faults) in STEP_COUNTS:
@@ -221,10 +226,10 @@ def _small_log_det(m: Array) -> Array:
     return jnp.log(jnp.abs(m[0, 0] if len(m) == 1 else m[0, 0] * m[1, 1] - m[0, 1] * m[1, 0]))
 
 
-def _probe(shared: tuple[Any, Array], x: Array) -> tuple[Array, Array]:
+def _probe(shared: tuple[Any, Array, Array], x: Array) -> tuple[Array, Array]:
     """A step, and a score of how far it is from a safe one: below 1 is safe."""
-    (field, span), x = promote(shared, x)
+    (field, span, allowed), x = promote(shared, x)
     after, jacobian = _step_and_jacobian(field, span, x)
     drift = jnp.abs(_step(field, span[::-1], after) - x).max()
     folded = jnp.linalg.det(jacobian) <= 0
-    return after, drift / 0.1 + folded
+    return after, drift / allowed + folded

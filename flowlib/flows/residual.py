@@ -194,7 +194,8 @@ class Radial(Flow):
             if beta <= -alpha:
                 raise ValueError(
                     f"This radial function has no inverse: beta is {beta:.3g}, and must be above "
-                    f"−alpha = {-alpha:.3g}. Raise beta, or use flows.radial, which stays invertible."
+                    f"−alpha = {-alpha:.3g}. Raise beta, or use flows.radial, which stays "
+                    "invertible."
                 )
 
     def for_training(self) -> Flow:

@@ -59,7 +59,7 @@ def newton(function: Function, guess: Array) -> Array:
 
 
 def implicit(function: Function, like: Array, find: Callable[[], Array]) -> Array:
-    """The root of `function` that `find()` returns, differentiated by the implicit function rule."""
+    """The root that `find()` returns, with derivatives from the implicit function rule."""
 
     def tangent(linear: Function, y: Array) -> Array:
         if y.ndim == 0:
