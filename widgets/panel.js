@@ -1,0 +1,235 @@
+// One panel: its axes, its handle, and the arrows and paths that follow the handle.
+
+import { BASELINE, paint } from "./backdrop.js";
+import { clamp, format, html, isFinitePair, svg } from "./dom.js";
+
+const KEYS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowDown: [0, -1], ArrowUp: [0, 1] };
+
+/** An arrow's length, as a share of the panel's width: equal steps from size 0.1 to 100. */
+const arrowLength = (size) => 0.085 * Math.log10(1 + Math.min(size, 300) / 0.0125);
+
+export class Panel {
+  /** `moved(at)` follows every move of the handle, and `released()` the end of a drag. */
+  constructor(space, title, subtitle, { moved, released }) {
+    Object.assign(this, { space, moved, released, width: 0, height: 0, held: false });
+    this.canvas = html("canvas");
+    this.axes = svg("g", { class: "fv-axes" });
+    this.paths = svg("g");
+    this.local = svg("g");
+    this.arrows = svg("g");
+    this.handle = html("div", {
+      class: "fv-handle",
+      tabindex: 0,
+      role: "slider",
+      "aria-roledescription": "draggable point",
+      "aria-label": `Point ${space}. Arrow keys move it, and Shift takes larger steps.`,
+    });
+    this.plot = html(
+      "div",
+      { class: "fv-plot" },
+      this.canvas,
+      svg("svg", { class: "fv-clipped", "aria-hidden": true }, this.local, this.paths),
+      svg("svg", { "aria-hidden": true }, this.axes, this.arrows),
+      this.handle,
+    );
+    const caption = html("div", { class: "fv-caption" }, html("b", {}, title), subtitle);
+    this.element = html("div", { class: "fv-panel", "data-space": space }, caption, this.plot);
+    this.listen();
+  }
+
+  listen() {
+    const follow = (event) => {
+      const box = this.plot.getBoundingClientRect();
+      const u = (2 * (event.clientX - box.left)) / box.width - 1;
+      this.moveTo([u, 1 - (2 * (event.clientY - box.top)) / box.height]);
+    };
+    const release = () => {
+      if (!this.held) return;
+      [this.held, this.pointer] = [false, null];
+      this.released();
+    };
+    this.plot.addEventListener("pointerdown", (event) => {
+      if (event.button !== 0 || !this.plane) return;
+      event.preventDefault();
+      this.plot.setPointerCapture((this.pointer = event.pointerId));
+      this.handle.focus({ preventScroll: true, focusVisible: false });
+      follow(event);
+    });
+    this.plot.addEventListener("pointermove", (e) => e.pointerId === this.pointer && follow(e));
+    for (const name of ["pointerup", "pointercancel"]) this.plot.addEventListener(name, release);
+    this.handle.addEventListener("keydown", (event) => {
+      if (!KEYS[event.key] || !this.plane || event.ctrlKey || event.metaKey || event.altKey) return;
+      event.preventDefault();
+      event.stopPropagation(); // a notebook would move to another cell
+      const step = event.shiftKey ? 1 / 7 : 1 / 70;
+      this.moveTo(this.shown.map((u, k) => u + step * KEYS[event.key][k]));
+    });
+    this.handle.addEventListener("keyup", (event) => KEYS[event.key] && release());
+    this.handle.addEventListener("blur", release);
+  }
+
+  moveTo(units) {
+    const at = units.map((u, k) => this.plane.centre[k] + this.plane.half[k] * clamp(u, -1, 1));
+    this.held = true;
+    this.moved(this.line ? [at[0], 0] : at);
+  }
+
+  /** Draw the axes and the backdrop, at the panel's present size. */
+  setScene(plane, backdrop) {
+    Object.assign(this, { plane, line: backdrop.line });
+    [this.width, this.height] = [this.plot.clientWidth, this.plot.clientHeight];
+    if (!this.width || !this.height) return;
+    paint(this.canvas, { width: this.width, height: this.height, ...backdrop });
+    this.axes.replaceChildren(...(plane?.names ?? []).flatMap((name, k) => this.axis(name, k)));
+  }
+
+  axis(name, k) {
+    const [centre, half] = [this.plane.centre[k], this.plane.half[k]];
+    const marks = ticks(centre - half, centre + half, k ? this.height : this.width);
+    const upright = marks.every(({ text }) => text.length <= 3);
+    const label = (text, along, away, style) => {
+      const turn = k && (style === "fv-name" || !upright) ? "rotate(-90)" : "";
+      const place = k ? [-away, along] : [along, this.height + away];
+      return svg("text", { class: style, transform: `translate(${place}) ${turn}` }, text);
+    };
+    const short = name.length > 36 ? `${name.slice(0, 35)}…` : name;
+    return [
+      label(short, (k ? this.height : this.width) / 2, k ? 32 : 27, "fv-name"),
+      ...marks.flatMap(({ value, text }) => {
+        const along = this.pixel(Array(2).fill((value - centre) / half))[k];
+        const d = k ? `M0,${along}h-3` : `M${along},${this.height}v3`;
+        return [svg("path", { d }), label(text, along, k ? 14 : 12, "fv-tick")];
+      }),
+    ];
+  }
+
+  /** Put the handle at a point. One outside the panel waits, hollow, at the nearest edge. */
+  setHandle(at) {
+    const { centre, half, names } = this.plane;
+    const units = at.map((value, k) => (value - centre[k]) / half[k]);
+    this.outside = !units.every((u) => Math.abs(u) <= 1 + 1e-9);
+    this.shown = units.map((u, k) => (k && this.line ? BASELINE : clamp(u || 0, -1, 1)));
+    this.handle.style.left = `${50 * (1 + this.shown[0])}%`;
+    this.handle.style.top = `${50 * (1 - this.shown[1])}%`;
+    this.handle.classList.toggle("fv-outside", this.outside);
+    const spoken = names.map((name, k) => `${name} = ${format(at[k], half[k] / 100)}`).join(", ");
+    const [valuemin, valuemax] = [centre[0] - half[0], centre[0] + half[0]];
+    const valuenow = centre[0] + half[0] * this.shown[0];
+    for (const [name, value] of Object.entries({ valuemin, valuemax, valuenow })) {
+      this.handle.setAttribute(`aria-${name}`, value);
+    }
+    this.handle.setAttribute("aria-valuetext", spoken);
+  }
+
+  /** Draw `matrix` applied to a small circle of the base, and a path through time if any. */
+  setLocal(matrix, path) {
+    const { half } = this.plane;
+    const ring = Array.from({ length: 49 }, (_, k) => {
+      const [c, s] = [Math.cos, Math.sin].map((wave) => 0.25 * wave((k * Math.PI) / 24));
+      const [u, v] = matrix.map(([a, b], axis) => this.shown[axis] + (a * c + b * s) / half[axis]);
+      return [u, this.line ? BASELINE + 0.05 * Math.sign(s) : v];
+    });
+    const shapes = this.outside ? [] : [svg("path", { class: "fv-ellipse", d: this.trace(ring) })];
+    if (path) {
+      const points = this.line ? unfold(path.toReversed()).reverse() : path;
+      shapes.push(svg("path", { class: "fv-time", d: this.trace(points) }));
+      shapes.push(svg("path", { class: "fv-time-start", d: this.dots(points.slice(0, 1)) }));
+    }
+    this.local.replaceChildren(...shapes);
+  }
+
+  /** Draw gradients, each `{ name, label, vector }`, from the handle. */
+  setArrows(arrows) {
+    const [left, top] = this.pixel(this.shown);
+    const taken = [{ x: left, y: top, width: 22 }];
+    const drawn = arrows.map(({ name, label, vector }, row) => {
+      // A gradient scales with its axis, which keeps it square to the contours on the screen.
+      const [a, b] = vector.map((g, k) => (g * this.plane.half[k]) / 3.5);
+      const size = Math.hypot(a, b);
+      if (!(size > 0 && size < Infinity)) return null;
+      const [length, angle] = [this.width * arrowLength(size), Math.atan2(-b, a)];
+      if (length < 9) return null; // hidden by the handle
+      const y = top + (this.line ? 15 * (row + 1 - arrows.length) : 0);
+      const d = `M0,0H${length - 8}M${length},0l-10,-4.2l2,4.2l-2,4.2z`;
+      const transform = `translate(${left},${y}) rotate(${(angle * 180) / Math.PI})`;
+      const tip = [left + length * Math.cos(angle), y + length * Math.sin(angle)];
+      return svg(
+        "g",
+        { class: `fv-arrow fv-${name}`, "data-arrow": name },
+        svg("path", { class: "fv-halo", d, transform }),
+        svg("path", { d, transform }),
+        svg("text", this.findRoom(label, tip, angle, taken), label),
+      );
+    });
+    this.arrows.replaceChildren(...drawn.filter(Boolean));
+  }
+
+  /** A place for a label near an arrow's tip, inside the panel and clear of those `taken`. */
+  findRoom(label, tip, angle, taken) {
+    const width = 6.4 * label.length + 6;
+    const spots = [5, 20, 36].flatMap((gap) =>
+      [0, 0.9, -0.9, 1.57, -1.57].map((turn) => {
+        const [c, s] = [Math.cos(angle + turn), Math.sin(angle + turn)];
+        const reach = gap + Math.min(width / 2 / Math.abs(c), 8 / Math.abs(s));
+        const x = clamp(tip[0] + reach * c, width / 2, this.width - width / 2);
+        return { x, y: clamp(tip[1] + reach * s, 9, this.height - 9), width };
+      }),
+    );
+    const clear = (spot) => (other) =>
+      Math.abs(spot.x - other.x) > (width + other.width) / 2 || Math.abs(spot.y - other.y) > 15;
+    const spot = spots.find((spot) => taken.every(clear(spot))) ?? spots[0];
+    taken.push(spot);
+    return { x: spot.x, y: spot.y };
+  }
+
+  /** Draw HMC trajectories, given by name. */
+  setTrajectories(trajectories) {
+    const drawn = Object.entries(trajectories).map(([name, trajectory]) => {
+      const points = this.line ? unfold(trajectory[this.space]) : trajectory[this.space];
+      const d = this.trace(points);
+      return svg(
+        "g",
+        { class: `fv-trajectory fv-${name}`, "data-trajectory": name },
+        svg("path", { class: "fv-halo", d }),
+        svg("path", { class: "fv-track", d }),
+        svg("path", { class: "fv-steps", d: this.dots(points) }),
+        svg("path", { class: "fv-end", d: this.dots(points.slice(-1)) }),
+      );
+    });
+    this.paths.replaceChildren(...drawn.reverse());
+  }
+
+  pixel([u, v]) {
+    const far = Math.max(1, Math.hypot(u, v) / 100); // a divergence keeps its direction
+    return [((1 + u / far) / 2) * this.width, ((1 - v / far) / 2) * this.height];
+  }
+
+  trace(points) {
+    const pixels = points.filter(isFinitePair).map((point) => this.pixel(point));
+    return pixels.map((pixel, k) => `${k ? "L" : "M"}${pixel}`).join("");
+  }
+
+  dots(points) {
+    return points.filter(isFinitePair).map((point) => `M${this.pixel(point)}h0`).join("");
+  }
+}
+
+/** In one dimension a path would lie on top of itself, so it climbs as it goes. */
+function unfold(points) {
+  return points.map(([u], k) => [u, BASELINE + ((0.85 - BASELINE) * k) / (points.length - 1)]);
+}
+
+/** Round values between low and high whose labels fit along `pixels`. */
+function ticks(low, high, pixels) {
+  const power = 10 ** Math.floor(Math.log10((high - low) / 8));
+  const options = [1, 2, 5, 10, 20, 50].map((multiple) => {
+    const [step, first] = [multiple * power, Math.ceil(low / (multiple * power))];
+    const marks = Array.from({ length: Math.floor(high / step) - first + 1 }, (_, k) => {
+      const value = (first + k) * step;
+      return { value, text: format(value, step) };
+    });
+    const room = (pixels * step) / (high - low);
+    return marks.every(({ text }) => room > 30 + 7 * text.length) && marks;
+  });
+  return options.find(Boolean) ?? [];
+}

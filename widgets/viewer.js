@@ -1,0 +1,252 @@
+// The gradient viewer: where the point is, what is known about it, and who is told.
+
+import { ARROWS, Launcher, Readout, Toolbar } from "./controls.js";
+import { html, watchTheme } from "./dom.js";
+import { Link } from "./link.js";
+import { interpolate, Mesh } from "./mesh.js";
+import { Panel } from "./panel.js";
+
+const NOTES = {
+  live: "Drag either panel. Arrow lengths are logarithmic. The ellipse is the circle's image under J.",
+  busy: "Python is busy, so these values are interpolated until it answers.",
+  exported: "Drag either panel. This page has no kernel: values are interpolated from those computed at export.",
+};
+
+class Viewer {
+  constructor(model, host) {
+    this.model = model;
+    this.live = !("__MARIMO_STATIC__" in window);
+    this.trajectories = {};
+    this.link = new Link(model, {
+      answered: (topic, reply) => this.answered(topic, reply),
+      stalled: () => (this.link.owes("move") ? this.estimate() : this.report()),
+    });
+    const panel = (space, title, subtitle) =>
+      new Panel(space, title, subtitle, {
+        moved: (at) => this.drag(space, at),
+        released: () => this.settle(),
+      });
+    this.panels = {
+      z: panel("z", "Base, z", "the pullback's density"),
+      x: panel("x", "Target, x = Φ(z)", "the target's density"),
+    };
+    this.toolbar = new Toolbar({
+      chose: (k, axis) => this.choose(k, axis),
+      toggled: () => this.paint(),
+    });
+    this.readout = new Readout();
+    this.launcher = new Launcher(this.live, () => this.launch());
+    this.note = html("div", { class: "fv-note" });
+    this.problem = html("div", { class: "fv-problem", role: "alert" });
+    this.root = html(
+      "div",
+      { class: "flowlib-viewer", role: "group", "aria-label": "Gradient viewer" },
+      this.toolbar.element,
+      html("div", { class: "fv-panels" }, this.panels.z.element, this.panels.x.element),
+      this.note,
+      html("div", { class: "fv-below" }, this.readout.element, this.launcher.element),
+      this.problem,
+    );
+    host.append(this.root);
+    this.load();
+    this.watch(host);
+  }
+
+  watch(host) {
+    const changes = {
+      "change:_drawn": () => this.load(),
+      "change:_backdrop": () => (this.loadBackdrop(), this.paint()),
+      "change:point": () => this.saving || this.goToPoint(),
+    };
+    for (const [event, call] of Object.entries(changes)) this.model.on(event, call);
+    const resized = new ResizeObserver(() => this.paint());
+    resized.observe(this.panels.z.plot);
+    const stopTheme = watchTheme(host, (dark) => {
+      this.root.dataset.theme = dark ? "dark" : "light";
+      this.paint();
+    });
+    this.close = () => {
+      for (const [event, call] of Object.entries(changes)) this.model.off(event, call);
+      resized.disconnect();
+      stopTheme();
+      this.link.close();
+    };
+  }
+
+  load() {
+    this.scene = this.model.get("_drawn");
+    this.line = this.scene.names.length === 1;
+    this.root.classList.toggle("fv-line", this.line);
+    this.root.classList.toggle("fv-broken", !this.scene.mesh);
+    this.mesh = this.scene.mesh && new Mesh(this.scene.mesh, this.line);
+    this.toolbar.setScene(this.scene, this.live);
+    [this.reading, this.trajectories] = [null, {}];
+    this.loadBackdrop();
+    this.paint();
+    this.goToPoint();
+    this.report();
+  }
+
+  loadBackdrop() {
+    const backdrop = this.model.get("_backdrop");
+    this.backdrop = backdrop.nodes && new Mesh(backdrop, this.line);
+  }
+
+  /** Show the point that Python holds. */
+  goToPoint() {
+    if (!this.mesh) return;
+    const [point, axes] = [this.model.get("point"), this.scene.z.axes];
+    this.dragged = false;
+    this.move("z", [0, 1].map((k) => point[axes[k]] ?? 0));
+    this.launch();
+  }
+
+  drag(space, at) {
+    this.dragged = true;
+    this.root.classList.add("fv-moving");
+    this.move(space, at);
+  }
+
+  move(space, at) {
+    this.wanted = { space, at };
+    if (this.live) this.link.ask("move", { kind: space, at, near: this.reading?.z ?? [0, 0] });
+    if (!this.live || !this.reading || this.link.overdue) this.estimate();
+    else this.draw();
+  }
+
+  estimate() {
+    if (!this.mesh) return;
+    this.take(interpolate(this.scene, this.mesh, this.wanted.space, this.wanted.at), false);
+    this.draw();
+  }
+
+  take(reading, exact) {
+    const sum = reading.pulled.map((force, k) => force + reading.volume[k]);
+    this.reading = { ...reading, sum, exact };
+    this.readout.show(this.reading, this.scene);
+  }
+
+  answered(topic, reply) {
+    if (reply.error || topic === "move") this.error = reply.error;
+    if (!this.mesh) return;
+    if (topic === "move" && !reply.error) this.take(reply, true);
+    if (topic === "hmc" && this.launcher.settings) {
+      this.trajectories = reply.error ? {} : reply;
+      this.drawTrajectories();
+    }
+    this.draw();
+    this.settle();
+  }
+
+  /** Once a drag has ended and been answered, tell Python where the point is. */
+  settle() {
+    if (!this.dragged || this.panels.z.held || this.panels.x.held || this.link.owes("move")) return;
+    this.dragged = false;
+    this.draw();
+    const z = this.error && this.wanted.space === "z" ? this.wanted.at : this.reading.z;
+    if (!this.live || !z.every(Number.isFinite)) return;
+    const point = [...this.model.get("point")];
+    this.scene.z.axes.forEach((axis, k) => (point[axis] = z[k]));
+    this.save("point", point);
+    this.launch();
+  }
+
+  choose(k, axis) {
+    const axes = [...this.scene.x.axes];
+    if (axes[1 - k] === axis) axes[1 - k] = axes[k];
+    axes[k] = axis;
+    this.save("coordinates", axes);
+  }
+
+  save(name, value) {
+    this.saving = true;
+    this.model.set(name, value);
+    this.saving = false;
+    this.model.save_changes();
+  }
+
+  launch() {
+    const { settings } = this.launcher;
+    if (settings && this.mesh) {
+      const at = this.wanted.space === "z" ? this.wanted.at : this.reading.z;
+      this.link.ask("hmc", { kind: "hmc", at, ...settings });
+    } else {
+      this.trajectories = {};
+      this.drawTrajectories();
+    }
+  }
+
+  paint() {
+    const [theme, grid] = [this.root.dataset.theme ?? "light", this.toolbar.shows("grid")];
+    const layers = {
+      z: { density: this.mesh, warp: (u, v) => [u, v] },
+      x: { density: this.backdrop, warp: (u, v) => this.mesh.image(u, v) },
+    };
+    for (const [space, { density, warp }] of Object.entries(layers)) {
+      this.panels[space].setScene(this.scene[space], {
+        theme,
+        density,
+        line: this.line,
+        warp: grid && this.mesh && warp,
+        draws: this.toolbar.shows("draws") && this.scene.draws?.[space],
+      });
+    }
+    this.drawTrajectories();
+    if (this.reading) this.draw();
+  }
+
+  draw() {
+    const { reading, panels, wanted } = this;
+    // The handle under the pointer never waits for Python.
+    const leads = panels[wanted.space].held || this.link.owes("move") || this.error;
+    for (const [space, panel] of Object.entries(panels)) {
+      panel.setHandle(leads && space === wanted.space ? wanted.at : reading[space]);
+    }
+    const arrows = (...names) =>
+      this.error ? [] : names.map((name) => ({ name, ...ARROWS[name], vector: reading[name] }));
+    panels.z.setArrows(arrows("pulled", "volume", "sum"));
+    panels.x.setArrows(arrows("score"));
+    panels.z.setLocal([[1, 0], [0, 1]]);
+    panels.x.setLocal(reading.jacobian, this.toolbar.shows("time") && reading.path);
+    this.report();
+  }
+
+  drawTrajectories() {
+    if (!this.dragged) this.root.classList.remove("fv-moving");
+    for (const panel of Object.values(this.panels)) panel.setTrajectories(this.trajectories);
+    this.launcher.show(this.trajectories);
+  }
+
+  report() {
+    const { reading, link } = this;
+    const error = this.scene.error ?? this.error;
+    let state = reading?.exact ? "exact" : "interpolated";
+    if (link.owes("move") && !link.overdue) state = "waiting";
+    this.root.dataset.state = error ? "error" : state;
+    const say = (element, text) => element.textContent !== text && (element.textContent = text);
+    const waiting = reading?.exact ? "Waiting for Python…" : NOTES.busy;
+    say(this.note, !this.live ? NOTES.exported : link.overdue ? waiting : NOTES.live);
+    say(this.problem, error ? `Python raised ${error}` : reading ? nonFinite(reading) : "");
+  }
+}
+
+/** A sentence on the first value that is not finite, or nothing. */
+function nonFinite(reading) {
+  if (reading.logDensity === -Infinity) {
+    return "The log density is not finite here: the target is zero, so HMC has no gradient to follow.";
+  }
+  const suspects = {
+    "x = Φ(z)": [...reading.z, ...reading.x],
+    "log |det J|": [reading.logDet],
+    "The log density": [reading.logDensity],
+    "A gradient": [...reading.score, ...reading.sum],
+  };
+  const name = Object.keys(suspects).find((key) => !suspects[key].every(Number.isFinite));
+  return name ? `${name} is not finite here. HMC would diverge at this point.` : "";
+}
+
+export default {
+  render({ model, el }) {
+    return new Viewer(model, el).close;
+  },
+};
