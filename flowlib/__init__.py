@@ -6,6 +6,7 @@ from flowlib.fitting.likelihood import fit_max_likelihood
 from flowlib.fitting.loop import Fit, TrainingDiverged
 from flowlib.fitting.matching import fit_flow_matching
 from flowlib.fitting.variational import fit_variational
+from flowlib.inference.driver import infer
 from flowlib.sampling.hamiltonian import neutra, nuts
 from flowlib.sampling.importance import importance_sample
 from flowlib.sampling.problems import Problem
@@ -28,6 +29,7 @@ __all__ = [
     "fit_variational",
     "flows",
     "importance_sample",
+    "infer",
     "load",
     "model_lock",
     "neutra",

@@ -82,9 +82,9 @@ class Posterior(Target):
         return self.source.layout
 
     @property
-    def prior(self) -> Density:
-        """The log density of the proper priors, which ignores the other coordinates."""
-        return Density(_prior, self.density.args)
+    def prior_and_total(self) -> Density:
+        """The log density of the proper priors and of the target, from one run."""
+        return Density(_prior_and_total, self.density.args)
 
     @property
     def improper(self) -> np.ndarray:
@@ -157,7 +157,10 @@ class Posterior(Target):
         def draw(key: Array, filler: np.ndarray) -> np.ndarray:
             words = checks.generator(key).integers(2**32, size=(len(filler), 2))
             rows = np.concatenate([words, filler], axis=1)
-            return np.array(compute.map_rows(Program.__call__, program, rows, block=256))
+            padded = np.resize(rows, (max(len(rows), 256), rows.shape[1]))  # one block size
+            return np.array(compute.map_rows(Program.__call__, program, padded, block=256))[
+                : len(rows)
+            ]
 
         return draw
 
@@ -218,8 +221,9 @@ def _total(x: Array, *programs: Program) -> Array:
     return _run(programs, x)["total"]
 
 
-def _prior(x: Array, *programs: Program) -> Array:
-    return _run(programs, x)["prior"]
+def _prior_and_total(x: Array, *programs: Program) -> tuple[Array, Array]:
+    found = _run(programs, x)
+    return found["prior"], found["total"]
 
 
 def _sites(programs: Sequence[Program], x: Array) -> dict[str, Array]:

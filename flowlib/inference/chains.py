@@ -1,0 +1,128 @@
+"""The final chains, run with the frozen kernel."""
+
+import dataclasses
+import logging
+import math
+
+import numpy as np
+from jax import Array
+
+from flowlib import checks
+from flowlib.inference import verdict
+from flowlib.inference.adaptation import Adapted, count_gradients, trusted
+from flowlib.inference.evidence import bridge
+from flowlib.inference.kernel import Kernel, Trace
+from flowlib.progress import Advance, progress
+from flowlib.sampling.result import Result, joined
+from flowlib.sampling.statistics import convergence
+
+PILOT = 512  # draws of each chain that decide the thinning
+WANTED = 0.4  # effective draws for each draw that is kept
+MAX_WORK = 1024  # leapfrog steps for each draw that is kept
+
+log = logging.getLogger("flowlib")
+
+
+@dataclasses.dataclass(frozen=True)
+class Chains:
+    """Where the chains are, how they move, and what they are checked against."""
+
+    kernel: Kernel
+    x: np.ndarray
+    thinning: int
+    witnesses: verdict.Witnesses
+    has_evidence: bool
+    proposed: np.ndarray
+    """The log weights of the flow's proposals so far."""
+
+    def draw(
+        self, rng: np.random.Generator, n: int, advance: Advance
+    ) -> tuple["Chains", Trace, int]:
+        """The chains after n more draws, those draws, and the gradients that they took."""
+        x, parts, proposed, spent = self.x, [], [self.proposed], 0
+        batch = max(1, 1024 // self.thinning)
+        for done in range(0, n, batch):
+            size = min(batch, n - done)
+            trace = self.kernel.run(rng, x, size * self.thinning, len(x))
+            x, spent = trace.x[-1], spent + count_gradients(trace)
+            if sum(map(len, proposed)) < 2_000_000:
+                proposed.append(trace.proposed[~np.isnan(trace.proposed)])
+            parts.append(Trace(*(a[self.thinning - 1 :: self.thinning].copy() for a in trace)))
+            advance(size, "sampling")
+        draws = Trace(*(np.concatenate(p).swapaxes(0, 1) for p in zip(*parts, strict=True)))
+        return dataclasses.replace(self, x=x, proposed=np.concatenate(proposed)), draws, spent
+
+    def extend(self, result: Result, key: Array, num_samples: int, progress_bar: bool) -> Result:
+        with progress("infer", num_samples, progress_bar) as advance, np.errstate(all="ignore"):
+            chains, draws, spent = self.draw(checks.generator(key), num_samples, advance)
+            result = joined(
+                result, draws.x, statistics(draws), sampler=chains,
+                num_gradients=result.num_gradients + spent,
+            )  # fmt: skip
+            log_z, error = bridge(chains.proposed, result.stats["log_weight"])
+            findings = verdict.cross_examine(
+                self.witnesses, result.unconstrained, result.stats["diverging"], (log_z, error),
+                flow_trusted=trusted(chains.proposed), names=result.target.coordinate_names,
+            )  # fmt: skip
+        if self.has_evidence:
+            findings += verdict.evidence_problem(error)
+            result = dataclasses.replace(result, log_evidence=log_z, log_evidence_error=error)
+        return dataclasses.replace(result, findings=tuple(findings))
+
+
+def statistics(trace: Trace) -> dict[str, np.ndarray]:
+    """A trace's statistics, under ArviZ's names where it has them."""
+    return {
+        "lp": trace.log_p,
+        "diverging": trace.diverging,
+        "acceptance_rate": np.nan_to_num(trace.local_rate),
+        "n_steps": trace.leapfrogs,
+        "step_size": trace.step_size,
+        "jump_acceptance_rate": trace.jump_rate,
+        "log_weight": trace.log_weight,
+    }
+
+
+def prepare(
+    rng: np.random.Generator,
+    adapted: Adapted,
+    witnesses: verdict.Witnesses,
+    num_chains: int,
+    has_evidence: bool,
+    advance: Advance,
+) -> tuple[Chains, Trace, int]:
+    """Chains that are warm, and thinned until the draws that are kept are nearly independent."""
+    kernel = adapted.kernel
+    if kernel.max_leapfrogs > 3:
+        kernel = dataclasses.replace(kernel, max_leapfrogs=128)
+    starts = _far_apart(rng, adapted, num_chains)
+    chains, spent = Chains(kernel, starts, 1, witnesses, has_evidence, np.zeros(0)), 0
+    for _ in range(4):
+        chains, draws, cost = chains.draw(
+            rng, PILOT, lambda *_: advance(0, "warming up the chains")
+        )
+        spent += cost
+        found = convergence(np.concatenate([draws.x, draws.log_p[..., None]], axis=2))
+        ess = np.nan_to_num(np.minimum(found.ess_bulk, 1.5 * found.ess_tail), nan=np.inf)
+        rate, diverging = min(ess.min() / draws.log_p.size, 1), draws.diverging.mean()
+        log.debug("pilot: thinning %d, rate %.3f, diverging %.3f", chains.thinning, rate, diverging)
+        kernel, thinning = chains.kernel, chains.thinning
+        rough = diverging > 0.002 and not trusted(chains.proposed)
+        if rough:
+            kernel = Kernel(kernel.density, kernel.flow, kernel.step_size / 2, 128)
+        most = max(1, MAX_WORK // int(8 + min(1.5 / kernel.step_size, kernel.max_leapfrogs)) // 2)
+        if rate < WANTED:
+            thinning = min(math.ceil(thinning * min(1.3 * WANTED / rate, 6)), most)
+        settled = not rough and (rate > WANTED / 2 or thinning in (most, chains.thinning))
+        chains = dataclasses.replace(chains, kernel=kernel, thinning=thinning)
+        if settled:
+            break
+    return chains, draws, spent
+
+
+def _far_apart(rng: np.random.Generator, adapted: Adapted, n: int) -> np.ndarray:
+    """Walkers from different components first, so that R-hat shows if chains cannot cross."""
+    walkers = rng.permutation(adapted.walkers)
+    _, first = np.unique(adapted.blend.log_terms(walkers).argmax(0), return_index=True)
+    order = np.concatenate([np.sort(first), np.setdiff1d(np.arange(len(walkers)), first)])
+    return walkers[np.resize(order, n)]

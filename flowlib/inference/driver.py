@@ -1,0 +1,127 @@
+"""The one call."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from threadpoolctl import threadpool_limits
+
+from flowlib import checks, compute
+from flowlib.inference import chains, verdict
+from flowlib.inference.adaptation import adapt
+from flowlib.inference.evaluator import Evaluator
+from flowlib.inference.origin import Origin
+from flowlib.inference.peaks import Survey
+from flowlib.inference.tempering import Exploration, temper
+from flowlib.progress import Advance, progress
+from flowlib.sampling.hamiltonian import MAX_CHAINS, nowhere_finite
+from flowlib.sampling.result import Result
+from flowlib.targets.base import Target
+from flowlib.targets.posterior import Posterior
+
+MAX_DIM = 1000
+
+log = logging.getLogger("flowlib")
+
+
+def infer(
+    key: Array,
+    model_or_target: Callable[..., Any] | Target,
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    *,
+    num_chains: int = 4,
+    num_samples: int = 1000,
+    num_particles: int = 512,
+    max_rounds: int = 8,
+    progress_bar: bool = True,
+) -> Result:
+    """Sample a NumPyro model or a `Target`, with every mode at its weight, and its evidence.
+
+    It searches for modes, fits a flow to what it finds, and runs exact MCMC with jumps that the
+    flow proposes. Read `result.problems` before the draws. `num_particles` sets the size of the
+    search, which doubles when there are several maxima, and `max_rounds` the most refits.
+
+        result = flowlib.infer(key, model, (x, y))
+        result.problems, result.samples["mu"], result.log_evidence
+    """
+    rng = checks.generator(key)
+    num_chains = checks.count("num_chains", num_chains, most=MAX_CHAINS)
+    max_rounds = checks.count("max_rounds", max_rounds, most=1000)
+    target = _as_target(model_or_target, model_args, model_kwargs)
+    num_samples = checks.draws("num_samples", num_samples, num_chains * target.dim)
+    num_particles = checks.draws("num_particles", num_particles, 1000 * target.dim, least=16)
+    proper = not (isinstance(target, Posterior) and target.improper.any())
+    lanes = num_chains if compute.one_cpu() else 256
+
+    # Far from the mass, overflow is expected and read as zero density. The matrices are small,
+    # and BLAS threads would spin on the cores that XLA needs.
+    with jax.enable_x64(True), np.errstate(all="ignore"), threadpool_limits(1, "blas"):
+        with progress("infer", 4, progress_bar) as advance:
+            survey, explored = _explore(rng, target, num_particles, advance)
+            adapted = adapt(
+                rng, target.density, survey, explored,
+                lanes=lanes, max_rounds=max_rounds, advance=advance,
+            )  # fmt: skip
+            witnesses = verdict.review(survey, explored, adapted)
+            advance(1, "warming up the chains")
+            sampler, pilot, spent = chains.prepare(
+                rng, adapted, witnesses, num_chains, proper, advance
+            )
+        notes = [
+            f"The search met {len(survey.weighty(adapted.log_evidence))} peaks of any weight, and "
+            f"{adapted.jump_rate:.0%} of the flow's jumps were accepted."
+        ]
+        notes += ["The prior is improper, so there is no evidence."] * (not proper)
+        empty = Result(
+            "infer", target, sampler.kernel.flow, pilot.x[:, :0],
+            {name: values[:, :0] for name, values in chains.statistics(pilot).items()},
+            survey.evaluate.count + adapted.gradients + spent, sampler, notes=tuple(notes),
+        )  # fmt: skip
+        return sampler.extend(empty, checks.new_key(rng), num_samples, progress_bar)
+
+
+def _as_target(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Target:
+    if not isinstance(model, Target):
+        model = Target.from_numpyro(model, args, kwargs)
+    elif kwargs or not isinstance(args, tuple | list) or len(args):
+        raise TypeError("model_args and model_kwargs go with a model. A Target has its own args.")
+    if model.dim > MAX_DIM:
+        raise ValueError(
+            f"The target has {model.dim:,} coordinates, past infer's limit of {MAX_DIM:,}. "
+            "Use flowlib.nuts or flowlib.neutra."
+        )
+    return model
+
+
+def _explore(
+    rng: np.random.Generator, target: Target, size: int, advance: Advance
+) -> tuple[Survey, Exploration]:
+    """Search by climbing and by tempering, and search harder if there are several maxima."""
+    survey, origin = Survey(Evaluator(target), rng), Origin.of(target)
+    advance(0, "climbing")
+    survey.search(survey.scattered(origin, size // 2))
+    origin = survey.fitted(origin)
+    log.debug("climbed: %d peaks, %d gradients", len(survey.peaks), survey.evaluate.count)
+    advance(1, "tempering")
+    islands = 4 if survey.rugged or target.dim > 24 else 2
+    explored = temper(rng, survey.evaluate, origin, islands, size // 2, advance)
+    if explored is None:
+        raise ValueError(nowhere_finite(target))
+    log.debug(
+        "tempered: %d stages, log Z %s, %d gradients",
+        len(explored.waypoints) // 32, explored.log_evidences.round(2), survey.evaluate.count,
+    )  # fmt: skip
+    for index in range(8):
+        count = size // 2 if survey.rugged else size // 16
+        along = rng.permutation(np.concatenate([explored.waypoints, explored.history[-1, ::8]]))
+        news = survey.search(np.concatenate([along[:count], survey.scattered(origin, count)]))
+        lucky = any(peak.hits <= 2 for peak in survey.weighty())
+        if not survey.rugged or len(survey.unexamined) > size or (index and not news and not lucky):
+            break
+    log.debug("climbed: %d peaks, %d gradients", len(survey.peaks), survey.evaluate.count)
+    advance(1, "fitting a flow")
+    return survey, explored

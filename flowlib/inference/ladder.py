@@ -1,0 +1,109 @@
+"""Choosing a flow: ever richer families, compared on held-out draws, until one is good enough."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.special import softmax
+
+from flowlib.inference import clusters, moments
+from flowlib.inference.peaks import Peak
+from flowlib.inference.pieces import Blend, Draws, Piece
+from flowlib.inference.regression import fit_triangular
+
+MARGIN = 0.03  # nats by which a richer family must win
+
+
+def choose(train: Draws, held: Draws, peaks: list[Peak]) -> Blend:
+    """The simplest density that fits, or else the one that fits best."""
+    judge = _Judge(held)
+    for blend in _rungs(train, peaks, judge):
+        judge.consider(blend)
+        if judge.misfit < clusters.GOOD_FIT:
+            break
+    return judge.best
+
+
+class _Judge:
+    def __init__(self, held: Draws) -> None:
+        self.held, self.top, self.misfit = held, -np.inf, np.inf
+        self.best: Blend
+
+    def score(self, blend: Blend) -> tuple[float, float]:
+        """The mean log density, and the spread of log p − log q."""
+        log_q = blend.log_prob(self.held.x)
+        # A draw that is missed counts for at most 50 nats, so one stray cannot decide.
+        excess = self.held.log_p - log_q
+        excess = np.minimum(excess, np.median(excess) + 50)
+        mean, variance = moments.covariance(excess[:, None], self.held.weights)
+        return float(np.nan_to_num(-mean.item(), nan=-1e300)), np.sqrt(variance.item())
+
+    def consider(self, blend: Blend) -> None:
+        score, misfit = self.score(blend)
+        if score > self.top + MARGIN or self.top == -np.inf:
+            self.best, self.top, self.misfit = blend, score, misfit
+
+
+def _rungs(draws: Draws, peaks: list[Peak], judge: _Judge) -> Iterator[Blend]:
+    dim, alone = draws.x.shape[1], np.ones(1)
+    natural = np.arange(dim)
+    mean, covariance = moments.covariance(draws.x, draws.weights)
+    by_score = moments.score_covariance(draws.x, draws.gradient, draws.weights)
+    whole = (1.0, mean, moments.cholesky(covariance))
+    centre = mean + by_score @ (draws.weights @ draws.gradient)
+    yield Blend([Piece.gaussian(centre, moments.cholesky(by_score))], alone, natural)
+    yield Blend([Piece.gaussian(*whole[1:])], alone, natural)
+
+    few = []
+    if len(peaks) > 1:
+        start = [(1 / len(peaks), peak.x, peak.factor) for peak in peaks]
+        few.append(next(clusters.grow(draws, start)))
+        yield few[0]
+
+    best_order, top = natural, -np.inf
+    for order in _orders(draws):
+        blend = Blend([fit_triangular(draws.reordered(order))], alone, order)
+        if (score := judge.score(blend)[0]) > top + MARGIN:
+            best_order, top = order, score
+        yield blend
+
+    starts = [[whole]]
+    if 1 < len(peaks) < clusters.MAX_COMPONENTS or (peaks and dim > 2):
+        starts.insert(0, [(0.9 / len(peaks), p.x, p.factor) for p in peaks] + [(0.1, *whole[1:])])
+    for start in starts[: 1 if len(peaks) > 1 else 2]:
+        top, stale = -np.inf, 0
+        for blend in clusters.grow(draws, start):
+            yield blend
+            few.append(blend)
+            score = judge.score(blend)[0]
+            top, stale = max(top, score), 0 if score > top + MARGIN else stale + 1
+            # Each doubling gains less than the last, so a mixture far behind cannot catch up.
+            if stale >= 2 or (len(blend.pieces) >= 4 and score < judge.top - 3):
+                break
+
+    few = [blend for blend in few if 1 < len(blend.pieces) <= 4]
+    for blend in few[:1] if dim <= 64 or len(peaks) > 1 else []:
+        shares = softmax(blend.log_terms(draws.x), axis=0)
+        if (shares.sum(1) > 20 * min(dim, 10)).all():
+            pieces = [fit_triangular(draws.reweighted(s).reordered(best_order)) for s in shares]
+            yield Blend(pieces, blend.weights, best_order)
+
+
+def _orders(draws: Draws) -> Iterator[np.ndarray]:
+    """The model's own order; then the coordinates that set others' scales first; then reversed."""
+    dim = draws.x.shape[1]
+    natural = np.arange(dim)
+    yield natural
+    centre, spread = moments.centre_and_spread(draws.x)
+    u = ((draws.x - centre) / spread).clip(-3, 3)
+    force = np.abs(draws.gradient) / moments.centre_and_spread(draws.gradient)[1]
+    links = np.nan_to_num(np.corrcoef(u.T, np.log(force + 1e-3).T))[:dim, dim:] ** 2
+    np.fill_diagonal(links, 0)
+    influence = np.where(links > 25 / draws.independent, links, 0).sum(1)
+    hubs = [i for i in np.argsort(-influence) if influence[i] > max(influence.max() / 4, 0.05)]
+    hubs_first = np.array(list(dict.fromkeys([*hubs, *natural])))
+    late = bool(hubs and max(hubs) >= max(len(hubs), dim // 4))
+    others = [hubs_first] * late + [natural[::-1]] * (dim <= 24)
+    for order, _ in itertools.groupby(map(tuple, others)):
+        if order != tuple(natural):
+            yield np.array(order)
