@@ -1,18 +1,30 @@
 """Figures for notebooks: one palette, legible in light and dark themes and on a phone."""
 
-from flowlib.plots.page import Html, legend, panel, row, show, style, table
+from flowlib.plots.lines import curves, losses
+from flowlib.plots.page import Html, legend, panel, row, show, strip, style, table
 from flowlib.plots.palette import COLOURS, INK, colour, shades
+from flowlib.plots.plane import cells, density, draws, paths, thumbnail, velocities, warps
 
 __all__ = [
     "COLOURS",
     "INK",
     "Html",
+    "cells",
     "colour",
+    "curves",
+    "density",
+    "draws",
     "legend",
+    "losses",
     "panel",
+    "paths",
     "row",
     "shades",
     "show",
+    "strip",
     "style",
     "table",
+    "thumbnail",
+    "velocities",
+    "warps",
 ]

@@ -95,6 +95,17 @@ def row(items: Iterable[Html], *, least: int | None = None) -> Html:
     return Html(f'<div style="display:flex;flex-wrap:wrap;gap:12px 8px">{cells}</div>')
 
 
+def strip(title: str, items: Sequence[Html]) -> Html:
+    """Thumbnails under one title, five to a line at any width."""
+    cells = "".join(item.markup for item in items)
+    return Html(
+        '<div style="width:330px;max-width:100%;margin-right:12px">'
+        f'<div style="font-size:.85rem;font-weight:600">{html.escape(title)}</div>'
+        '<div style="display:grid;grid-template-columns:repeat(5,minmax(0,1fr));gap:4px">'
+        f"{cells}</div></div>"
+    )
+
+
 def table(rows: Sequence[Mapping[str, Any]]) -> Html:
     """Rows with the same keys as a table, which scrolls sideways under its first column."""
 

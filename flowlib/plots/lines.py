@@ -1,0 +1,84 @@
+"""Curves: losses, and any other quantity along an axis."""
+
+import collections
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+from flowlib.plots import page
+from flowlib.plots.page import Html
+from flowlib.plots.palette import INK, colour
+
+DASHES = ("-", "--", ":", "-.")  # for the settings of one method, which share its colour
+POINTS = 80
+
+
+def curves(
+    lines: Mapping[str, tuple[str, ArrayLike, ArrayLike]],
+    title: str,
+    note: str = "",
+    *,
+    labels: tuple[str, str],
+) -> Html:
+    """Lines given as {label: (method, x, y)}. A y with several rows draws a line for each."""
+    figure, axes = page.panel(*labels)
+    _plot(axes, lines)
+    return page.show(figure, title, note)
+
+
+def losses(
+    runs: Mapping[str, tuple[str, ArrayLike]],
+    title: str,
+    note: str = "",
+    *,
+    ylabel: str = "loss",
+    stages: Mapping[int, str] | None = None,
+) -> Html:
+    """Loss curves given as {label: (method, losses)}, one row a seed, averaged over windows.
+
+    `stages` names the steps at which annealing moved on.
+    """
+    lines = {
+        label: (method, *_smoothed(values))
+        for label, (method, values) in runs.items()
+        if np.size(values)
+    }
+    figure, axes = page.panel("step", ylabel)
+    _plot(axes, lines)
+    # The first steps can be a hundred times the rest, and would flatten it.
+    settled = np.concatenate([[], *(y[:, y.shape[1] // 40 :].ravel() for *_, y in lines.values())])
+    if len(settled := settled[np.isfinite(settled)]) and (span := np.ptp(settled)):
+        axes.set_ylim(settled.min() - 0.05 * span, settled.max() + 0.3 * span)
+    for step, name in (stages or {}).items():
+        axes.axvline(step, color=INK, linewidth=0.5, linestyle=":")
+        place = axes.get_xaxis_transform()
+        axes.text(step, 1.01, name, color=INK, fontsize=page.FONT_SIZE, transform=place)
+    return page.show(figure, title, note)
+
+
+def _plot(axes: Axes, lines: Mapping[str, tuple[str, ArrayLike, ArrayLike]]) -> None:
+    seen: collections.Counter[str] = collections.Counter()
+    for label, (method, x, y) in lines.items():
+        rows, dashes = np.atleast_2d(y), DASHES[seen[method] % len(DASHES)]
+        seen[method] += 1
+        width = 1.6 if len(rows) == 1 else 1.0
+        axes.plot(x, rows.T, dashes, color=colour(method), linewidth=width)[0].set_label(label)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    if len(lines) > 1:
+        page.legend(
+            axes, loc="upper center", bbox_to_anchor=(0.45, -0.25), ncols=3, columnspacing=1
+        )
+
+
+def _smoothed(values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The middle step and the mean loss of each window. Skipped steps, which are NaN, drop out."""
+    rows = np.atleast_2d(np.asarray(values, float))
+    edges = np.linspace(0, rows.shape[1], min(POINTS, rows.shape[1]) + 1).astype(int)
+    kept = np.isfinite(rows)
+    totals, counts = (
+        np.add.reduceat(a, edges[:-1], 1) for a in (np.where(kept, rows, 0), kept * 1)
+    )
+    return (edges[:-1] + edges[1:]) / 2, np.where(counts > 0, totals / counts.clip(1), np.nan)

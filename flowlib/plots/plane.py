@@ -1,0 +1,199 @@
+"""Pictures of the plane: densities, draws, paths and bent grids."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.image import imsave
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+from flowlib import checks, scores
+from flowlib.flows.base import Flow, check_flow
+from flowlib.plots import page
+from flowlib.plots.page import Html
+from flowlib.plots.palette import INK, colour, shades
+from flowlib.targets.base import Target, check_target, pullback
+from flowlib.targets.examples import FILLED
+
+# Half the side of a square about the origin, or (left, right, bottom, top).
+Extent = float | tuple[float, float, float, float]
+X, Z = ("x₁", "x₂"), ("z₁", "z₂")
+
+SIDE = 2.3  # inches: two fit across a phone, a little shrunk
+MAX_DOTS = 5000
+PIXELS = 128
+
+
+def density(
+    target: Target,
+    title: str,
+    note: str = "",
+    *,
+    method: str = "truth",
+    through: Flow | None = None,
+    extent: Extent = 3.0,
+) -> Html:
+    """The density of a 2-D target, or of its pullback `through` a flow."""
+    if check_target(target).dim != 2:
+        raise ValueError(f"target must have 2 dimensions to be drawn; got {target.dim}.")
+    left, right, bottom, top = box = _box(extent)
+    centres = (np.arange(PIXELS, dtype=np.float32) + 0.5) / PIXELS
+    grid = np.stack(
+        np.meshgrid(left + (right - left) * centres, bottom + (top - bottom) * centres), -1
+    )
+    seen = target if through is None else pullback(target, through)
+    values = np.asarray(seen.log_density(grid))
+    finite = np.isfinite(values)
+    peak = np.quantile(values[finite], 0.999) if finite.any() else 0.0
+    heights = np.exp(np.where(finite, np.minimum(values - peak, 0), -np.inf))
+    figure, axes = _square(box, X if through is None else Z)
+    axes.imshow(heights, shades(method), vmin=0, vmax=1, origin="lower", extent=box, aspect="auto")
+    return page.show(figure, title, note)
+
+
+def draws(
+    x: ArrayLike,
+    method: str,
+    title: str,
+    note: str = "",
+    *,
+    extent: Extent = 3.0,
+    labels: tuple[str, str] = X,
+    board: bool = False,
+    marks: ArrayLike | None = None,
+) -> Html:
+    """Draws shaped (..., 2), over the outline of the `board` or crosses at `marks`."""
+    points = _rows(x)
+    points = points[:: -(-len(points) // MAX_DOTS)]
+    figure, axes = _square(_box(extent), labels, board=board)
+    axes.plot(*points.T, ".", color=colour(method), markersize=2.2, markeredgewidth=0, alpha=0.7)
+    if marks is not None:
+        axes.plot(*_rows(marks).T, "+", color=INK, markersize=10)
+    return page.show(figure, title, note)
+
+
+def thumbnail(x: ArrayLike, method: str, note: str = "", *, extent: Extent = 3.0) -> Html:
+    """A small histogram of draws with no axes, for a grid of many fits."""
+    points, (left, right, bottom, top) = _rows(x), _box(extent)
+    points = points[np.isfinite(points).all(1)]
+    counts = np.histogram2d(*points.T, 48, ((left, right), (bottom, top)))[0]
+    full = np.quantile(counts[counts > 0], 0.9) if counts.any() else 1
+    file = io.BytesIO()
+    imsave(file, np.kron(counts.T, np.ones((3, 3))), 0, full, shades(method), origin="lower")
+    return page.picture(file.getvalue(), 96, "", note)
+
+
+def paths(
+    points: ArrayLike,
+    method: str,
+    title: str,
+    note: str = "",
+    *,
+    until: float = 1.0,
+    lines: int = 60,
+    extent: Extent = 3.0,
+) -> Html:
+    """Paths shaped (n, times, 2) on even times from 0 to 1: trails, and dots at time `until`."""
+    every, now = _moment(points, until)
+    figure, axes = _square(_box(extent), X, board=True, side=3.2)
+    trails = LineCollection(list(every[:lines, : now + 1]), colors=colour(method), linewidths=0.8)
+    axes.add_collection(trails, autolim=False)
+    axes.plot(*every[:, now].T, ".", color=colour(method), markersize=2, markeredgewidth=0)
+    axes.plot(*every[:lines, 0].T, "o", color=INK, markersize=3, fillstyle="none", mew=0.6)
+    axes.plot(*every[:lines, now].T, "o", color=colour(method), markersize=3)
+    return page.show(figure, title, note)
+
+
+def velocities(
+    points: ArrayLike, method: str, title: str, note: str = "", *, at: float, extent: Extent = 3.0
+) -> Html:
+    """The velocity at time `at` of paths shaped (n, times, 2), as the move in a quarter unit."""
+    every, now = _moment(points, at)
+    speeds = np.gradient(every, 1 / (every.shape[1] - 1), axis=1)[:, now]
+    figure, axes = _square(_box(extent), X, board=True, side=3.2)
+    axes.quiver(
+        *every[:, now].T, *speeds.T,
+        color=colour(method), angles="xy", scale_units="xy", scale=4, width=0.005,
+    )  # fmt: skip
+    return page.show(figure, title, note)
+
+
+def warps(layers: Sequence[Flow], titles: Sequence[str], *, extent: Extent = 4.0) -> Html:
+    """A square grid and normal draws, then the same after each layer in turn."""
+    across, along = np.meshgrid(np.linspace(-2, 2, 9), np.linspace(-2, 2, 200), indexing="ij")
+    grid = np.stack([np.stack([across, along], -1), np.stack([along, across], -1)])
+    cloud = np.random.default_rng(0).standard_normal((1500, 2))
+    states = [np.concatenate([grid.reshape(-1, 2), cloud]).astype(np.float32)]
+    for layer in layers:
+        states.append(np.asarray(check_flow(layer, 2, of="the grid").forward(states[-1])))
+    panels = []
+    for state, title in zip(states, ["The base", *titles], strict=True):
+        figure, axes = _square(_box(extent), Z if state is states[0] else X)
+        axes.plot(*state[-len(cloud) :].T, ".", color=INK, markersize=2, markeredgewidth=0)
+        # Two hues, so that a swap of the coordinates shows.
+        bent = state[: -len(cloud)].reshape(grid.shape)
+        for curves, hue in zip(bent, ("#0072b2", "#e69f00"), strict=True):
+            axes.add_collection(LineCollection(list(curves), colors=hue, linewidths=0.9), False)
+        panels.append(page.show(figure, title))
+    return page.row(panels, least=140)
+
+
+def cells(x: ArrayLike, method: str, title: str, note: str = "") -> Html:
+    """The percentage of the draws in each filled cell of the checkerboard."""
+    shares = scores.cell_shares(x)
+    figure, axes = _square(_box(2.1), X, board=True)
+    axes.imshow(shares.T, shades(method), vmin=0, vmax=1.0, origin="lower", extent=_box(2.0))
+    for i, j in np.argwhere(FILLED):
+        text = f"{shares[i, j]:.0%}" if shares[i, j] > scores.FOUND else "–"
+        axes.text(i - 1.5, j - 1.5, text, color=INK, ha="center", va="center", weight="bold")
+    return page.show(figure, title, note)
+
+
+def _square(
+    box: tuple[float, float, float, float],
+    labels: tuple[str, str],
+    *,
+    board: bool = False,
+    side: float = SIDE,
+) -> tuple[Figure, Axes]:
+    # Placed by hand: a layout engine would draw each of these many panels twice.
+    figure = Figure(figsize=(side, side))
+    margin = 0.48 / side
+    axes = page.style(figure.add_axes((margin, margin, 0.97 - margin, 0.97 - margin)))
+    axes.set(xlim=box[:2], ylim=box[2:])
+    for axis, label in zip((axes.xaxis, axes.yaxis), labels, strict=True):
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
+        axis.label.set_text(label)
+        axis.labelpad = 0
+    if board:
+        outline = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) - 2
+        squares = [corner + outline for corner in np.argwhere(FILLED)]
+        axes.add_collection(LineCollection(squares, colors=INK, linewidths=0.5), autolim=False)
+    return figure, axes
+
+
+def _box(extent: Extent) -> tuple[float, float, float, float]:
+    if isinstance(extent, tuple):
+        return extent
+    half = checks.number("extent", extent)
+    return -half, half, -half, half
+
+
+def _rows(x: ArrayLike) -> np.ndarray:
+    points = np.asarray(checks.floats("x", x))
+    if points.shape[-1:] != (2,) or not points.size:
+        raise ValueError(f"x must hold points shaped (..., 2); got {points.shape}.")
+    return points.reshape(-1, 2)
+
+
+def _moment(points: ArrayLike, time: float) -> tuple[np.ndarray, int]:
+    every = np.asarray(checks.floats("points", points))
+    if every.ndim != 3 or every.shape[1] < 2 or every.shape[2] != 2:
+        raise ValueError(f"points must be paths shaped (n, times, 2); got {every.shape}.")
+    if not 0 <= time <= 1:
+        raise ValueError(f"The time must lie between 0 and 1; got {time}.")
+    return every, round(time * (every.shape[1] - 1))
