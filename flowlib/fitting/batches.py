@@ -10,7 +10,7 @@ from flowlib import compute
 
 
 class Rows(NamedTuple):
-    """Training rows, padded to a power of two so that data sets of like size share a compilation."""
+    """Training rows, padded to a power of two so that data of like size share a compilation."""
 
     arrays: Any
     size: Any
@@ -19,7 +19,9 @@ class Rows(NamedTuple):
     def of(arrays: Any) -> "Rows":
         """Rows from a pytree of arrays of one length, in float32."""
         size = len(jax.tree.leaves(arrays)[0])
-        padding = max(1 << (size - 1).bit_length(), 1 << 15) - size
+        width = sum(array.size for array in jax.tree.leaves(arrays)) // size
+        least = min(1 << 15, (1 << 22) >> width.bit_length())  # wide rows get less padding
+        padding = max(1 << (size - 1).bit_length(), least) - size
 
         def pad(array: np.ndarray) -> np.ndarray:
             return np.pad(array.astype(np.float32), [(0, padding)] + [(0, 0)] * (array.ndim - 1))

@@ -13,6 +13,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from flowlib import checks, compute
+from flowlib.fitting.checkpoints import Checkpoint
 from flowlib.flows.parts import trainable_mask
 from flowlib.progress import progress
 
@@ -42,10 +43,22 @@ class Fit:
 
 
 class State(NamedTuple):
-    """All that training needs in order to go on."""
+    """What a step changes."""
 
     params: Any
     moments: Any
+
+
+class _Run(NamedTuple):
+    """A run between two chunks: what a checkpoint holds."""
+
+    state: State
+    best: Any
+    rates: np.ndarray
+    losses: np.ndarray
+    scores: np.ndarray
+    """Validation losses: of the starting weights, and then after each chunk."""
+    winding_down: np.bool_
 
 
 def adam() -> optax.GradientTransformation:
@@ -58,7 +71,7 @@ def muon() -> optax.GradientTransformation:
 
     def layout(params: Any) -> Any:
         def axes(path: Any, leaf: Any) -> Any:
-            kernel = getattr(path[-1], "key", None) == "kernel" and min(leaf.shape[-2:]) >= 8
+            kernel = _is_kernel(path, leaf) and min(leaf.shape[-2:]) >= 8
             return (
                 optax.contrib.MuonDimensionNumbers(leaf.ndim - 2, leaf.ndim - 1) if kernel else None
             )
@@ -83,54 +96,76 @@ def train(
     optimizer: Optimizer = adam,
     validate: Callable[[Any], float] | None = None,
     patience: int = 8,
+    weight_decay: float = 0.0,
+    checkpoint: Checkpoint | None = None,
     title: str,
     progress_bar: bool,
 ) -> Fit:
     """Minimise an objective over the trainable leaves of `model`, which becomes the Fit's flow.
 
     The steps are shared equally among `stages`, each of which is the objective's data. With
-    `validate`, the best weights are kept, and once `patience` checks bring no gain the learning
-    rate is run down early.
+    `validate`, the best weights are kept, which may be the starting ones, and once `patience`
+    checks bring no gain the learning rate is run down early. Each step shrinks the networks'
+    kernels by `weight_decay` times its learning rate. A `checkpoint` is written after every
+    chunk, and a run that finds its own goes on from there.
     """
     num_steps = checks.count("num_steps", num_steps, least=len(stages), most=10_000_000)
     rates = _schedule(checks.number("learning_rate", learning_rate), num_steps)
     params, rest = eqx.partition(model, trainable_mask(model))
     if not jax.tree.leaves(params):
         raise ValueError("flow has no trainable parameters. Pass one such as flows.iaf(key, dim).")
-    state = _start(optimizer, params)
     starts = tuple(num_steps * index // len(stages) for index in range(len(stages)))
     fixed, stages = jax.device_put((rest, list(stages)))
-    losses: list[float] = []
-    scores: list[float] = []
-    best, winding_down = state.params, False
+    decay = np.float32(weight_decay)
+
+    def score(params: Any) -> list[float]:
+        found = [] if validate is None else [validate(eqx.combine(params, fixed))]
+        return [float(np.nan_to_num(value, nan=np.inf)) for value in found]
+
+    state = _start(optimizer, params)
+    run = _Run(state, state.params, rates, np.zeros(0), np.array(score(state.params)), np.False_)
+    if checkpoint is not None:
+        settings = jax.tree.leaves(params), jax.random.key_data(key), rates, patience, decay
+        checkpoint = checkpoint.of(settings)
+        run = checkpoint.resume(run)
     with progress(title, num_steps, progress_bar) as advance:
-        while (step := len(losses)) < len(rates):
+        advance(len(run.losses), "")
+        while (step := len(run.losses)) < len(run.rates):
             stage = int(np.searchsorted(starts, step, side="right")) - 1
-            size = min(CHUNK, [*starts, len(rates)][stage + 1] - step)
-            chunk = np.resize(rates[step : step + size], CHUNK)
+            size = min(CHUNK, [*starts, len(run.rates)][stage + 1] - step)
+            chunk = np.resize(run.rates[step : step + size], CHUNK)
             state, found = _run(
-                objective, optimizer, state, fixed, stages[stage], key, step, size, chunk
+                objective, optimizer, run.state, fixed, stages[stage], key, step, size, chunk, decay
             )
-            losses += np.asarray(found)[:size].tolist()
+            losses = np.append(run.losses, np.asarray(found)[:size])
             _check_progress(losses)
+            scores = np.append(run.scores, score(state.params))
+            run = _review(run._replace(state=state, losses=losses, scores=scores), patience)
+            if checkpoint is not None:
+                checkpoint.write(run)
             advance(size, f"loss {np.nanmean(losses[-CHUNK:]):.4g}")
-            if validate is None:
-                best = state.params
-                continue
-            scores.append(
-                float(np.nan_to_num(validate(eqx.combine(state.params, fixed)), nan=np.inf))
-            )
-            stale = len(scores) - 1 - int(np.argmin(scores))
-            best = best if stale else state.params
-            if stale >= patience and not winding_down and len(losses) < len(rates):
-                done, winding_down = len(losses), True
-                tail = np.linspace(rates[done], 0, min(patience * CHUNK // 2, len(rates) - done))
-                rates, state = (
-                    np.append(rates[:done], tail.astype(np.float32)),
-                    state._replace(params=best),
-                )
-    fitted = eqx.combine(compute.to_host(best), rest)
-    return Fit(fitted, np.array(losses), np.array(scores) if validate else None, starts)
+    fitted = eqx.combine(compute.to_host(run.best), rest)
+    return Fit(fitted, run.losses, run.scores[1:] if validate else None, starts)
+
+
+def _review(run: _Run, patience: int) -> _Run:
+    """Note the best weights so far. Once patience runs out, go back to them and wind down."""
+    stale = len(run.scores) - 1 - int(np.argmin(run.scores)) if len(run.scores) else 0
+    if not stale:
+        return run._replace(best=run.state.params)
+    done, left = len(run.losses), len(run.rates) - len(run.losses)
+    if stale < patience or run.winding_down or not left:
+        return run
+    tail = np.linspace(run.rates[done], 0, min(patience * CHUNK // 2, left), dtype=np.float32)
+    return run._replace(
+        state=run.state._replace(params=run.best),
+        rates=np.append(run.rates[:done], tail),
+        winding_down=np.True_,
+    )
+
+
+def _is_kernel(path: Any, leaf: Any) -> bool:
+    return getattr(path[-1], "key", None) == "kernel" and leaf.ndim >= 2
 
 
 def _schedule(peak: float, num_steps: int) -> np.ndarray:
@@ -140,7 +175,7 @@ def _schedule(peak: float, num_steps: int) -> np.ndarray:
     return (peak * ramp * (1 + np.cos(np.pi * steps / num_steps)) / 2).astype(np.float32)
 
 
-def _check_progress(losses: list[float]) -> None:
+def _check_progress(losses: np.ndarray) -> None:
     recent = np.isnan(losses[-CHUNK:])
     if recent.mean() > 0.5:
         raise TrainingDiverged(
@@ -164,6 +199,7 @@ def _chunk(
     first: Array,
     size: Array,
     rates: Array,
+    decay: Array,
 ) -> tuple[State, Array]:
     def loss(params: Any, step: Array) -> Array:
         return objective(eqx.combine(params, rest), data, jax.random.fold_in(key, step))
@@ -175,9 +211,12 @@ def _chunk(
         usable = jnp.isfinite(value + jnp.sum(ravel_pytree(gradient)[0] ** 2))
         gradient = jax.tree.map(lambda g: jnp.where(usable, g, 0), gradient)
         direction, moments = optimizer().update(gradient, old.moments, old.params)
-        params = jax.tree.map(
-            lambda p, d: (p - rates[index] * d).astype(p.dtype), old.params, direction
-        )
+
+        def move(path: Any, param: Array, slope: Array) -> Array:
+            slope = slope + decay * param if _is_kernel(path, param) else slope
+            return (param - rates[index] * slope).astype(param.dtype)
+
+        params = jax.tree.map_with_path(move, old.params, direction)
         return State(params, moments), losses.at[index].set(jnp.where(usable, value, jnp.nan))
 
     return compute.gather(jax.lax.fori_loop(0, size, update, (state, jnp.zeros(CHUNK))))
