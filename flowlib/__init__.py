@@ -11,6 +11,7 @@ from flowlib.sampling.hamiltonian import neutra, nuts
 from flowlib.sampling.importance import importance_sample
 from flowlib.sampling.problems import Problem
 from flowlib.sampling.result import Result
+from flowlib.simulation import calibrate, fit_posterior
 from flowlib.storage import FileFormatError, load, save
 from flowlib.targets import Target, pullback
 from flowlib.targets.sites import ModelError, model_lock
@@ -24,8 +25,10 @@ __all__ = [
     "Result",
     "Target",
     "TrainingDiverged",
+    "calibrate",
     "fit_flow_matching",
     "fit_max_likelihood",
+    "fit_posterior",
     "fit_variational",
     "flows",
     "importance_sample",

@@ -3,6 +3,7 @@
 from flowlib.flows.affine import Affine
 from flowlib.flows.autoregressive import bnaf, iaf
 from flowlib.flows.base import Flow
+from flowlib.flows.bounds import Bounds
 from flowlib.flows.compose import Chain, Invert
 from flowlib.flows.model import AdditiveCoupling, FlowModel
 from flowlib.flows.ode import ContinuousFlow, continuous, is_continuous, trajectories
@@ -14,6 +15,7 @@ from flowlib.flows.splines import spline
 __all__ = [
     "AdditiveCoupling",
     "Affine",
+    "Bounds",
     "Chain",
     "ContinuousFlow",
     "Flow",

@@ -1,0 +1,15 @@
+"""Posteriors learned from simulations: train once on (θ, x) pairs, then ask about any x."""
+
+from flowlib.simulation import tasks
+from flowlib.simulation.calibration import Calibration, calibrate
+from flowlib.simulation.fit import fit_posterior
+from flowlib.simulation.model import ConditionalFlow, UnfamiliarObservation
+
+__all__ = [
+    "Calibration",
+    "ConditionalFlow",
+    "UnfamiliarObservation",
+    "calibrate",
+    "fit_posterior",
+    "tasks",
+]
