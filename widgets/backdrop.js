@@ -14,7 +14,7 @@ const INKS = {
 const MOST_PIXELS = 720; // across the shading; the browser smooths it to any finer screen
 
 /** In one dimension, the height of the axis that the handle slides along. */
-export const BASELINE = -0.45;
+export const BASELINE = -0.7;
 
 /** Paint a panel's canvas. `warp(u, v)` places the base's grid in this panel. */
 export function paint(canvas, { width, height, theme, line, density, warp, draws }) {
@@ -95,7 +95,7 @@ function paintDraws(pen, place, { all, divergent }, line, theme) {
   const each = (bytes, mark) => {
     const units = unpack(Float32Array, bytes);
     for (let k = 0; k < units.length; k += 2) {
-      const v = line ? -0.95 + 0.14 * ((k * 0.309017) % 1) : units[k + 1];
+      const v = line ? -0.96 + 0.13 * ((k * 0.309017) % 1) : units[k + 1];
       mark(...place([units[k], v]));
     }
   };

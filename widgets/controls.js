@@ -145,12 +145,13 @@ export class Launcher {
   show(trajectories) {
     const lines = Object.entries(trajectories).map(([name, { energyError, diverged, z }]) => {
       const chance = Math.round(100 * Math.min(1, Math.exp(-energyError)));
-      const verdict = diverged ? `diverged at step ${z.length - 1}` : `${chance}% to be accepted`;
+      const verdict = diverged ? `diverged at step ${z.length - 1}` : `acceptance probability ${chance}%`;
       return html(
         "div",
         { "data-outcome": name, "data-value": energyError },
         html("b", {}, swatch(name), SAMPLERS[name]),
-        html("span", {}, `energy error ${format(energyError)}, ${verdict}`),
+        html("span", {}, `energy error ${format(energyError)}`),
+        html("span", { class: diverged ? "fv-divergent" : "" }, verdict),
       );
     });
     this.clear.hidden = !lines.length;

@@ -49,6 +49,7 @@ def sample(
         top = _brightest(values[:, 0])
 
         score = _blur(patches[..., 0] - top) * cells[:, 2] / size
+        score *= 30 if line else 1  # a curve shows a kink that a shade would hide
         if roughness is not None:
             score = np.fmax(score, roughness(patches, 2 * (cells[:, :2].T + halves).T / SIDE - 1))
         rough = (score > 1) & (halves > 1)

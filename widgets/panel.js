@@ -1,16 +1,14 @@
 // One panel: its axes, its handle, and the arrows and paths that follow the handle.
 
+import { drawArrows } from "./arrows.js";
 import { BASELINE, paint } from "./backdrop.js";
 import { clamp, format, html, isFinitePair, svg } from "./dom.js";
 
 const KEYS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowDown: [0, -1], ArrowUp: [0, 1] };
 
-/** An arrow's length, as a share of the panel's width: equal steps from size 0.1 to 100. */
-const arrowLength = (size) => 0.085 * Math.log10(1 + Math.min(size, 300) / 0.0125);
-
 export class Panel {
   /** `moved(at)` follows every move of the handle, and `released()` the end of a drag. */
-  constructor(space, title, subtitle, { moved, released }) {
+  constructor(space, title, { moved, released }) {
     Object.assign(this, { space, moved, released, width: 0, height: 0, held: false });
     this.canvas = html("canvas");
     this.axes = svg("g", { class: "fv-axes" });
@@ -32,7 +30,8 @@ export class Panel {
       svg("svg", { "aria-hidden": true }, this.axes, this.arrows),
       this.handle,
     );
-    const caption = html("div", { class: "fv-caption" }, html("b", {}, title), subtitle);
+    this.subtitle = html("span");
+    const caption = html("div", { class: "fv-caption" }, html("b", {}, title), this.subtitle);
     this.element = html("div", { class: "fv-panel", "data-space": space }, caption, this.plot);
     this.listen();
   }
@@ -75,7 +74,8 @@ export class Panel {
   }
 
   /** Draw the axes and the backdrop, at the panel's present size. */
-  setScene(plane, backdrop) {
+  setScene(plane, subtitle, backdrop) {
+    this.subtitle.textContent = subtitle;
     Object.assign(this, { plane, line: backdrop.line });
     [this.width, this.height] = [this.plot.clientWidth, this.plot.clientHeight];
     if (!this.width || !this.height) return;
@@ -94,11 +94,12 @@ export class Panel {
     };
     const short = name.length > 36 ? `${name.slice(0, 35)}…` : name;
     return [
-      label(short, (k ? this.height : this.width) / 2, k ? 32 : 27, "fv-name"),
+      label(short, (k ? this.height : this.width) / 2, k ? 34 : 27, "fv-name"),
       ...marks.flatMap(({ value, text }) => {
         const along = this.pixel(Array(2).fill((value - centre) / half))[k];
+        if (!k && along + 3.5 * text.length > this.width + 10) return []; // it would be cut off
         const d = k ? `M0,${along}h-3` : `M${along},${this.height}v3`;
-        return [svg("path", { d }), label(text, along, k ? 14 : 12, "fv-tick")];
+        return [svg("path", { d }), label(text, along, k ? 15 : 12, "fv-tick")];
       }),
     ];
   }
@@ -127,7 +128,7 @@ export class Panel {
     const ring = Array.from({ length: 49 }, (_, k) => {
       const [c, s] = [Math.cos, Math.sin].map((wave) => 0.25 * wave((k * Math.PI) / 24));
       const [u, v] = matrix.map(([a, b], axis) => this.shown[axis] + (a * c + b * s) / half[axis]);
-      return [u, this.line ? BASELINE + 0.05 * Math.sign(s) : v];
+      return [u, this.line ? BASELINE + 0.3 * s : v];
     });
     const shapes = this.outside ? [] : [svg("path", { class: "fv-ellipse", d: this.trace(ring) })];
     if (path) {
@@ -140,46 +141,14 @@ export class Panel {
 
   /** Draw gradients, each `{ name, label, vector }`, from the handle. */
   setArrows(arrows) {
-    const [left, top] = this.pixel(this.shown);
-    const taken = [{ x: left, y: top, width: 22 }];
-    const drawn = arrows.map(({ name, label, vector }, row) => {
+    const [x, y] = this.pixel(this.shown);
+    const placed = arrows.map(({ vector, ...arrow }, row) => ({
+      ...arrow,
       // A gradient scales with its axis, which keeps it square to the contours on the screen.
-      const [a, b] = vector.map((g, k) => (g * this.plane.half[k]) / 3.5);
-      const size = Math.hypot(a, b);
-      if (!(size > 0 && size < Infinity)) return null;
-      const [length, angle] = [this.width * arrowLength(size), Math.atan2(-b, a)];
-      if (length < 9) return null; // hidden by the handle
-      const y = top + (this.line ? 15 * (row + 1 - arrows.length) : 0);
-      const d = `M0,0H${length - 8}M${length},0l-10,-4.2l2,4.2l-2,4.2z`;
-      const transform = `translate(${left},${y}) rotate(${(angle * 180) / Math.PI})`;
-      const tip = [left + length * Math.cos(angle), y + length * Math.sin(angle)];
-      return svg(
-        "g",
-        { class: `fv-arrow fv-${name}`, "data-arrow": name },
-        svg("path", { class: "fv-halo", d, transform }),
-        svg("path", { d, transform }),
-        svg("text", this.findRoom(label, tip, angle, taken), label),
-      );
-    });
-    this.arrows.replaceChildren(...drawn.filter(Boolean));
-  }
-
-  /** A place for a label near an arrow's tip, inside the panel and clear of those `taken`. */
-  findRoom(label, tip, angle, taken) {
-    const width = 6.4 * label.length + 6;
-    const spots = [5, 20, 36].flatMap((gap) =>
-      [0, 0.9, -0.9, 1.57, -1.57].map((turn) => {
-        const [c, s] = [Math.cos(angle + turn), Math.sin(angle + turn)];
-        const reach = gap + Math.min(width / 2 / Math.abs(c), 8 / Math.abs(s));
-        const x = clamp(tip[0] + reach * c, width / 2, this.width - width / 2);
-        return { x, y: clamp(tip[1] + reach * s, 9, this.height - 9), width };
-      }),
-    );
-    const clear = (spot) => (other) =>
-      Math.abs(spot.x - other.x) > (width + other.width) / 2 || Math.abs(spot.y - other.y) > 15;
-    const spot = spots.find((spot) => taken.every(clear(spot))) ?? spots[0];
-    taken.push(spot);
-    return { x: spot.x, y: spot.y };
+      vector: vector.map((g, k) => (g * this.plane.half[k]) / 3.5),
+      from: [x, y + (this.line ? 16 * (row + 1 - arrows.length) : 0)],
+    }));
+    this.arrows.replaceChildren(...drawArrows(placed, this.width, this.height));
   }
 
   /** Draw HMC trajectories, given by name. */
@@ -229,7 +198,7 @@ function ticks(low, high, pixels) {
       return { value, text: format(value, step) };
     });
     const room = (pixels * step) / (high - low);
-    return marks.every(({ text }) => room > 30 + 7 * text.length) && marks;
+    return marks.every(({ text }) => room > 24 + 7 * text.length) && marks;
   });
   return options.find(Boolean) ?? [];
 }

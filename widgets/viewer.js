@@ -21,15 +21,12 @@ class Viewer {
       answered: (topic, reply) => this.answered(topic, reply),
       stalled: () => (this.link.owes("move") ? this.estimate() : this.report()),
     });
-    const panel = (space, title, subtitle) =>
-      new Panel(space, title, subtitle, {
+    const panel = (space, title) =>
+      new Panel(space, title, {
         moved: (at) => this.drag(space, at),
         released: () => this.settle(),
       });
-    this.panels = {
-      z: panel("z", "Base, z", "the pullback's density"),
-      x: panel("x", "Target, x = Φ(z)", "the target's density"),
-    };
+    this.panels = { z: panel("z", "Base, z"), x: panel("x", "Target, x = Φ(z)") };
     this.toolbar = new Toolbar({
       chose: (k, axis) => this.choose(k, axis),
       toggled: () => this.paint(),
@@ -179,11 +176,12 @@ class Viewer {
   paint() {
     const [theme, grid] = [this.root.dataset.theme ?? "light", this.toolbar.shows("grid")];
     const layers = {
-      z: { density: this.mesh, warp: (u, v) => [u, v] },
-      x: { density: this.backdrop, warp: (u, v) => this.mesh.image(u, v) },
+      z: { name: "pullback", density: this.mesh, warp: (u, v) => [u, v] },
+      x: { name: "density", density: this.backdrop, warp: (u, v) => this.mesh.image(u, v) },
     };
-    for (const [space, { density, warp }] of Object.entries(layers)) {
-      this.panels[space].setScene(this.scene[space], {
+    for (const [space, { name, density, warp }] of Object.entries(layers)) {
+      const subtitle = this.scene.names.length > 2 ? `a slice of the ${name}` : `the ${name}`;
+      this.panels[space].setScene(this.scene[space], subtitle, {
         theme,
         density,
         line: this.line,

@@ -45,7 +45,7 @@ class GradientViewer(anywidget.AnyWidget):
         viewer.point = [0.5, -1.0]
     """
 
-    _esm = _script("dom", "mesh", "link", "backdrop", "panel", "controls", "viewer")
+    _esm = _script("dom", "mesh", "link", "backdrop", "arrows", "panel", "controls", "viewer")
     _css = _HERE / "viewer.css"
 
     point = traitlets.Any().tag(sync=True)

@@ -1,0 +1,5 @@
+"""`python -m flowlib` is the `flowlib` command."""
+
+from flowlib.cli import main
+
+raise SystemExit(main())

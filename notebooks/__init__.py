@@ -1,0 +1,1 @@
+"""The packaged notebooks. `flowlib.gallery` lists them."""

@@ -1,0 +1,90 @@
+"""An exported site in Chromium, with no kernel and with every other host blocked."""
+
+import contextlib
+import functools
+import http.server
+import threading
+
+import jax
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.viewer import SWEEP
+from flowlib import cli, targets
+from tests.browser.driving import NOTEBOOK, ROOT, Viewer, visit
+from tests.widgets import cases
+
+
+@pytest.fixture(scope="module")
+def site(browser, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a site")
+    with contextlib.chdir(ROOT):
+        assert cli.main(["export", str(folder), str(NOTEBOOK)]) == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def page(browser, site):
+    """The notebook's page, opened from disk by way of the index."""
+    with visit(browser, (site / "index.html").as_uri(), offline=True) as opened:
+        opened.get_by_role("link", name=f"Viewers {cases.MARKUP}").click()
+        Viewer(opened, 3).wait("interpolated")
+        yield opened
+
+
+def test_x_is_within_two_percent_of_the_panel_even_across_a_tear(page):
+    board, rng = Viewer(page, 0), np.random.default_rng(0)
+    along, across = rng.uniform(-2.6, 2.6, 300), rng.uniform(-0.03, 0.03, 300)
+    tear = np.column_stack([across - (13 + 40 * along) / 90, along])
+    wanted = np.concatenate([tear, rng.uniform(-2.1, 2.1, (200, 2))])
+    board.drag("z", 0, 0, release=False)
+    z, x = np.array(board.root.evaluate(SWEEP, (wanted / 3.5).tolist())).transpose(1, 0, 2)
+    page.mouse.up()
+    np.testing.assert_allclose(z, wanted, atol=1e-3)
+    with jax.enable_x64(True):
+        gaps = np.linalg.norm(x - np.asarray(cases.TORN.forward(z)), axis=1)
+    assert gaps.max() < 0.02 * np.ptp(board.window("x"))
+
+
+def test_dragging_x_gives_arrows_near_the_live_ones(page):
+    board = Viewer(page, 0)
+    board.drag("x", 0.45, 0.2)
+    rows, (low, high) = board.rows(), board.window("x")
+    assert (rows["x"][0] - low) / (high - low) == pytest.approx(0.725, abs=0.005)
+    expected = cases.autodiff(targets.checkerboard(), cases.TORN, rows["z"])
+    for name in ("x", "score", "pulled", "sum"):
+        assert np.linalg.norm(rows[name] - expected[name]) < 0.2 * np.linalg.norm(expected[name])
+
+
+def test_the_path_through_time_is_interpolated_too(page):
+    turning = Viewer(page, 3)
+    turning.drag("z", 0.4, 0.1)
+    steps = turning.find(".fv-time", "x").get_attribute("d")[1:].split("L")
+    pixels = np.array([step.split(",") for step in steps], float) @ [1, -1j]
+    turns = np.diff(np.unwrap(np.angle(np.diff(pixels))))
+    np.testing.assert_allclose(turns, np.pi / 2 / (len(pixels) - 1), atol=1e-3)
+
+
+def test_the_page_says_what_needs_a_kernel_and_keeps_markup_as_text(page):
+    sliced = Viewer(page, 1)
+    expect(sliced.find(".fv-note")).to_contain_text("interpolated")
+    expect(sliced.root.get_by_role("button", name="Launch HMC")).to_be_disabled()
+    expect(sliced.root.get_by_label("Vertical coordinate")).to_be_disabled()
+    expect(sliced.find(".fv-outcome")).to_contain_text("running kernel")
+    expect(sliced.find(".fv-title")).to_have_text(cases.MARKUP)
+    control = page.locator("marimo-ui-element:has(> marimo-dropdown)")
+    assert "running kernel" in control.evaluate("e => getComputedStyle(e, '::after').content")
+    assert page.get_by_role("link", name="this page").get_attribute("href") == "viewers.html"
+
+
+def test_the_site_also_works_from_a_folder_of_a_web_server(browser, site):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=site.parent)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/{site.name}/viewers.html"
+        with visit(browser, address) as page:
+            Viewer(page, 3).wait("interpolated").drag("z", 0.4, 0)
+            np.testing.assert_allclose(Viewer(page, 3).rows()["x"], [0, 1.4], atol=0.02)
+            expect(page.locator(".katex").first).to_be_visible()
+        server.shutdown()

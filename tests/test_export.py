@@ -1,0 +1,51 @@
+"""What `flowlib export` refuses. tests/browser/test_exported.py opens what it writes."""
+
+import pytest
+
+from flowlib import cli, gallery
+from flowlib.export import pages
+
+FAILING = """
+import marimo
+app = marimo.App()
+
+@app.cell
+def _():
+    raise ValueError("the cause")
+"""
+
+
+def export(capsys, *arguments):
+    assert cli.main(["export", *map(str, arguments)]) == 1
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("source", "cause"), [(FAILING, "the cause"), ("print(1)", "marimo")])
+def test_a_failed_notebook_fails_the_export_and_spares_the_last_one(
+    source, cause, tmp_path, capsys
+):
+    site, notebook = tmp_path / "site", tmp_path / "mine.py"
+    site.mkdir()
+    notebook.write_text(source)
+    (site / "mine.html").write_text(pages.MARK)
+    assert cause in export(capsys, site, notebook).partition("\n")[2].partition("\n")[2]
+    assert {path.name: path.read_text() for path in site.iterdir()} == {"mine.html": pages.MARK}
+
+
+def test_a_page_that_is_not_from_an_export_is_never_replaced(tmp_path, capsys):
+    (tmp_path / "index.html").write_text("my home page")
+    assert "Choose another folder" in export(capsys, tmp_path)
+    assert (tmp_path / "index.html").read_text() == "my home page"
+
+
+def test_missing_and_clashing_notebooks_are_refused_before_any_runs(tmp_path, capsys):
+    assert "one of: checkerboard, neutra" in export(capsys, tmp_path, "neutra", "nutra")
+    (tmp_path / "Neutra.py").write_text(FAILING)
+    assert "Rename one" in export(capsys, tmp_path, "neutra", tmp_path / "Neutra.py")
+
+
+def test_a_notebook_with_no_header_is_named_after_its_file_as_text(tmp_path):
+    notebook = tmp_path / "my_<b>.py"
+    notebook.write_text(FAILING)
+    index = pages.index({"my_<b>.html": gallery.card(notebook)})
+    assert '<a href="my_%3Cb%3E.html"><b>My &lt;b&gt;</b>' in index
