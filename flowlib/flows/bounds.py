@@ -12,15 +12,14 @@ from flowlib import checks
 from flowlib.flows.base import Flow
 from flowlib.flows.parts import frozen
 
-FAR = 1e3  # so many margins away, a bound has no effect in any precision
-
 
 class Bounds(Flow):
-    """x = low + m softplus((z − low)/m) − m softplus((z − high)/m), for each coordinate.
+    """Bends each coordinate away from its bounds, within a few margins m of them.
 
-    Unlike a logistic map it is the identity except within a few margins m of a bound, so what
-    is linear in z stays linear in x. A bound may be infinite. A point outside the box has no
-    preimage: its inverse log-determinant is −inf, which makes a flow's density there zero.
+    With only a low bound, z = x − m²/(x − low). Unlike a logistic map it is nearly the identity
+    inside, so what is linear in z stays linear in x, and it nears a bound so slowly that a stray
+    z is not rounded onto it. A bound may be infinite. A point outside the box has no preimage:
+    its inverse log-determinant is −inf, which makes a flow's density there zero.
 
         flows.Chain([flow, flows.Bounds([0.0, -1.0], [np.inf, 1.0], margin=0.05)])
     """
@@ -48,25 +47,21 @@ class Bounds(Flow):
         return self.low.shape[-1]
 
     def forward_point(self, z: Array) -> tuple[Array, Array]:
-        above, below = self._depths(z)
-        near, far = jnp.where(above < below, jnp.stack([above, below]), jnp.stack([below, above]))
-        edge, inward = (
-            jnp.where(above < below, self.low, self.high),
-            jnp.where(above < below, 1, -1),
-        )
-        # Two forms of one function, each free of cancellation on its own side of the bound.
-        push = jax.nn.softplus(jnp.where(near > 0, -near, near)) - jax.nn.softplus(-far)
-        x = jnp.where(near > 0, z, edge) + inward * self.margin * push
-        # Rounding could land on a bound, where the density is zero.
-        return jnp.clip(x, *self._inside()), self._log_slope(above, below)
+        # The second bend lowers every point a little, so the first stops that much above low.
+        floor = self.low + self.margin * (self.margin / (self.high - self.low))
+        y, first = _bend(z, floor, self.margin)
+        x, second = _bend(-y, -self.high, self.margin)
+        # Rounding could still land on a bound, where the density is zero.
+        return jnp.clip(-x, *self._inside()), first + second
 
     def inverse_point(self, x: Array) -> tuple[Array, Array]:
         inside = (x > self.low) & (x < self.high)
         x = jnp.where(inside, x, jnp.clip(x, *self._inside()))
-        above, below = (jnp.maximum(depth, 1e-30) for depth in self._depths(x))
-        pull = jnp.log(-jnp.expm1(-above)) - jnp.log(-jnp.expm1(-below))
-        log_det = -self._log_slope(above + pull, below - pull)
-        return x + self.margin * pull, jnp.where(inside.all(), log_det, -jnp.inf)
+        up = _nearness(self.high - x, self.margin)
+        down = _nearness(x - self.low, self.margin)
+        down = down / (1 + up * self.margin / (self.high - self.low))
+        log_det = jnp.sum(jnp.log1p(up**2) + jnp.log1p(down**2))
+        return x + self.margin * (up - down), jnp.where(inside.all(), log_det, -jnp.inf)
 
     def check_loaded(self) -> None:
         if not self.low.shape == self.high.shape == self.margin.shape == (max(self.low.size, 1),):
@@ -76,19 +71,6 @@ class Bounds(Flow):
         if not ((self.margin > 0) & np.isfinite(self.margin)).all():
             raise ValueError("margin must be positive and finite.")
 
-    def _depths(self, x: Array) -> tuple[Array, Array]:
-        """How many margins inside each bound a point is."""
-        most = FAR * self.margin
-        return (
-            jnp.minimum(x - self.low, most) / self.margin,
-            jnp.minimum(self.high - x, most) / self.margin,
-        )
-
-    def _log_slope(self, above: Array, below: Array) -> Array:
-        width = jnp.minimum(self.high - self.low, FAR * self.margin) / self.margin
-        slopes = jax.nn.log_sigmoid(above) + jax.nn.log_sigmoid(below)
-        return jnp.sum(slopes + jnp.log(-jnp.expm1(-width)))
-
     def _inside(self) -> tuple[Array, Array]:
         """The bounds, moved inward by a rounding error."""
         low, high = jax.lax.stop_gradient((jnp.asarray(self.low), jnp.asarray(self.high)))
@@ -97,3 +79,19 @@ class Bounds(Flow):
             jnp.maximum(jnp.nextafter(low, high), low + limits.tiny),
             jnp.minimum(jnp.nextafter(high, low), high - limits.tiny),
         )
+
+
+def _bend(z: Array, floor: Array, margin: Array) -> tuple[Array, Array]:
+    """The x above `floor` with z = x − m²/(x − floor), and the sum of its log slopes."""
+    bounded = jnp.isfinite(floor)
+    depth = (z - jnp.where(bounded, floor, 0)) / margin
+    size = jnp.minimum(jnp.where(depth > 0, depth, -depth), 1e18)
+    gap = jnp.where(bounded, 2 / (jnp.sqrt(size**2 + 4) + size), 0)
+    # Each side of the floor has its own form of the root, free of cancellation there.
+    above = (depth > 0) | ~bounded
+    log_slope = -jnp.log1p(gap**2) + 2 * jnp.log(jnp.where(above, 1, gap))
+    return jnp.where(above, z, floor) + margin * gap, log_slope.sum()
+
+
+def _nearness(distance: Array, margin: Array) -> Array:
+    return margin / jnp.maximum(distance, 1e-9 * margin)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from flowlib import checks
 from flowlib.sampling.problems import Problem
@@ -57,9 +56,12 @@ class Calibration:
 
     @property
     def band(self) -> float:
-        """How far any of an exact posterior's curves strays from `levels`, in 99 runs of 100."""
+        """How far any of an exact posterior's curves strays from `levels`, in 99 runs of 100.
+
+        It is the Dvoretzky–Kiefer–Wolfowitz bound, shared among the curves.
+        """
         size, dim = self.ranks.shape
-        return float(stats.kstwo.isf(FALSE_ALARMS / (dim + 1), size))
+        return float(np.sqrt(np.log(2 * (dim + 1) / FALSE_ALARMS) / (2 * size)))
 
     @property
     def problems(self) -> list[Problem]:

@@ -17,7 +17,7 @@ from flowlib.flows import Affine, Bounds, Flow
 from flowlib.flows.parts import Part, assemble, frozen
 from flowlib.simulation.scaling import KNEE, centre_and_spread, squash, stretch
 
-MARGIN = 0.085  # of the bounds, in spreads of the prior
+MARGIN = 0.02  # of the bounds, in spreads of the prior
 MAX_REGRESSORS = 1024
 
 
@@ -89,11 +89,7 @@ def fit_frame(
         )
         spread = np.where(constant, np.maximum(1e-6 * np.abs(centre), 1e-12), spread)
         theta = theta + constant * spread * rng.standard_normal(theta.shape)
-    bounds = None if box is None else Bounds(*box, MARGIN * spread)
-    if bounds is not None:
-        inset = 1e-4 * bounds.margin  # a draw on a bound has no preimage
-        with jax.enable_x64(True):
-            theta = np.asarray(bounds.inverse(theta.clip(bounds.low + inset, bounds.high - inset)))
+    bounds, theta = (None, theta) if box is None else _unbound(theta, *box, spread)
     if features is None or features.shape[1] > min(len(fitted) // 20, MAX_REGRESSORS):
         features = np.zeros((len(theta), 0))
     design, standard = np.column_stack([np.ones(len(theta)), features]), (theta - centre) / spread
@@ -103,6 +99,19 @@ def fit_frame(
     white = solve_triangular(root, ((standard - design @ coefficients) / scale).T, lower=True).T
     intercept, slope = centre + spread * coefficients[0], spread * coefficients[1:]
     return Frame(Correlate(root), intercept, slope, spread * scale, bounds), squash(white)
+
+
+def _unbound(
+    theta: np.ndarray, low: np.ndarray, high: np.ndarray, spread: np.ndarray
+) -> tuple[Bounds, np.ndarray]:
+    """The layer for these bounds, and θ's preimage under it."""
+    # Where the prior crowds against a bound, a narrower margin keeps the preimage compact.
+    crowd = np.quantile(np.minimum(theta - low, high - theta).clip(0, spread), 0.05, axis=0)
+    bounds = Bounds(low, high, spread * np.sqrt(crowd / spread).clip(1e-3, MARGIN))
+    inset = bounds.margin**2 / spread  # a draw on a bound has no preimage
+    theta = np.where(theta > low, np.where(theta < high, theta, high - inset), low + inset)
+    with jax.enable_x64(True):
+        return bounds, np.asarray(bounds.inverse(theta))
 
 
 def _regress(design: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

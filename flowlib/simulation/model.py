@@ -23,7 +23,7 @@ from flowlib.simulation.network import ConditionedField, Encoder, Trunk
 from flowlib.simulation.paths import ProbabilityPath
 from flowlib.simulation.scaling import namespace
 
-TOLERANCE = 1e-4
+TOLERANCE = 1e-5
 STEPS = 12  # that `given` starts from
 
 
@@ -62,7 +62,7 @@ class ConditionalFlow(Part):
 
         Its log-determinant is that map's own, so importance weights and MCMC through it are exact.
         """
-        rows = self._read(x).rows
+        rows = _read(self, x).rows
         if len(rows) != 1:
             raise ValueError(f"x holds {len(rows)} observations, and given takes one. Pass x[0].")
         encoded, shift = self._encode(rows)
@@ -82,7 +82,7 @@ class ConditionalFlow(Part):
         progress_bar: bool = True,
     ) -> Array:
         """n draws for each observation, shaped (B, n, dim)."""
-        return self._draw(solve.Draw(False), key, n, self._read(x), tolerance, progress_bar)[0]
+        return self._draw(solve.Draw(False), key, n, _read(self, x), tolerance, progress_bar)[0]
 
     def sample_and_log_prob(
         self,
@@ -96,7 +96,7 @@ class ConditionalFlow(Part):
     ) -> tuple[Array, Array]:
         """Draws (B, n, dim) and their log densities (B, n), from one solve."""
         draw = solve.Draw(True, bool(hutchinson))
-        return self._draw(draw, key, n, self._read(x), tolerance, progress_bar)
+        return self._draw(draw, key, n, _read(self, x), tolerance, progress_bar)
 
     def log_prob(
         self,
@@ -113,7 +113,7 @@ class ConditionalFlow(Part):
         `hutchinson` trades the exact divergence for an unbiased estimate that costs the same in
         any dimension. `key` chooses its random probes.
         """
-        found = self._read(x)
+        found = _read(self, x)
         points = self._points("theta", theta, self.dim, found)
         _require_concrete(points)
         grouped = np.asarray(points).reshape(
@@ -134,15 +134,15 @@ class ConditionalFlow(Part):
 
     def vector_field(self, t: ArrayLike, theta: ArrayLike, x: Any = None) -> Array:
         """v(t, θ, x), in the standard coordinates that `to_theta` turns into θ's own."""
-        return self._evaluate(_velocity, "theta", theta, self.dim, t, x)
+        return self._evaluate(_velocity, "theta", theta, self.dim, t, _read(self, x, traced=True))
 
     def joint_ode(self, t: ArrayLike, state: ArrayLike, x: Any = None) -> Array:
         """(v, −div v), for states (..., dim + 1) that hold a position and then its log density."""
-        return self._evaluate(_joint, "state", state, self.dim + 1, t, x)
+        return self._evaluate(_joint, "state", state, self.dim + 1, t, _read(self, x, traced=True))
 
     def to_theta(self, y: ArrayLike, x: Any = None) -> tuple[Array, Array]:
         """θ for points y at which the ODE ended, and log |det ∂θ/∂y|."""
-        return self._evaluate(_to_theta, "y", y, self.dim, 0.0, x)
+        return self._evaluate(_to_theta, "y", y, self.dim, 0.0, _read(self, x, traced=True))
 
     def sample_time(self, key: Array, n: int) -> Array:
         """n times from the prior that training drew them from."""
@@ -188,20 +188,6 @@ class ConditionalFlow(Part):
         if out.shape != self.frame.scale.shape or len(self.frame.slope) not in (0, width):
             raise ValueError("its arrays do not fit together")
 
-    def _read(self, x: Any, *, traced: bool = False, depth: int = 3) -> Observations:
-        found = self.context.read(x)
-        if traced and checks.is_traced((found.rows, self.context)):
-            return found
-        _require_concrete((found.rows, self))
-        if (flags := self.context.is_unfamiliar(found.rows)).any():
-            which = f" ({flags.sum()} of {len(flags)}; first: {flags.argmax()})" * found.batched
-            message = (
-                f"An observation lies far outside the training data{which}, so its posterior "
-                "cannot be trusted. Check its units, or simulate from a wider prior."
-            )
-            warnings.warn(message, UnfamiliarObservation, stacklevel=depth)
-        return found
-
     def _encode(self, rows: Any) -> tuple[Any, Any]:
         """Each observation's encoding and shift: all that the ODE needs of it."""
         features, shared = self.context.features(rows), (self.encoder, self.context.layout)
@@ -232,9 +218,10 @@ class ConditionalFlow(Part):
             )
         return points
 
-    def _evaluate(self, function: Any, name: str, value: Any, width: int, t: Any, x: Any) -> Any:
+    def _evaluate(
+        self, function: Any, name: str, value: Any, width: int, t: Any, found: Observations
+    ) -> Any:
         """`function` at each point, with its own time and observation."""
-        found = self._read(x, traced=True, depth=4)
         points, times = self._points(name, value, width, found), checks.finite("t", t)
         batch = points.shape[:-1]
         if times.shape != batch[: times.ndim]:
@@ -247,6 +234,23 @@ class ConditionalFlow(Part):
         rows = xp.column_stack([xp.reshape(points, (size, width)), times, which])
         shared = self.path, self.trunk, self.frame, *self._encode(found.rows)
         return compute.map_points(function, shared, rows.reshape(*batch, width + 2))
+
+
+def _read(flow: ConditionalFlow, x: Any, *, traced: bool = False) -> Observations:
+    """A public method's observations, with a warning to its caller about unfamiliar ones."""
+    found = flow.context.read(x)
+    if not traced:
+        _require_concrete((found.rows, flow))
+    if checks.is_traced((found.rows, flow.context)):
+        return found
+    if (flags := flow.context.is_unfamiliar(found.rows)).any():
+        which = f" ({flags.sum()} of {len(flags)}; first: {flags.argmax()})" * found.batched
+        message = (
+            f"An observation lies far outside the training data{which}, so its posterior "
+            "cannot be trusted. Check its units, or simulate from a wider prior."
+        )
+        warnings.warn(message, UnfamiliarObservation, stacklevel=4)  # Equinox wraps methods
+    return found
 
 
 def _require_concrete(tree: Any) -> None:

@@ -18,8 +18,6 @@ from flowlib import checks
 from flowlib.sampling.importance import systematic
 from flowlib.targets.base import Target
 
-PROPOSALS = 400_000
-
 
 @dataclasses.dataclass(frozen=True)
 class Task(abc.ABC):
@@ -29,6 +27,12 @@ class Task(abc.ABC):
     dim: ClassVar[int]
     data_dim: ClassVar[int]
     bounds: ClassVar[Any]
+    proposals: ClassVar[int] = 100_000
+
+    @property
+    def summary(self) -> str:
+        """The task in a sentence."""
+        return str(self.__doc__).partition("\n")[0]
 
     def simulations(self, key: Array, n: int) -> tuple[np.ndarray, np.ndarray]:
         """n prior draws θ, and the data x simulated from each."""
@@ -47,9 +51,9 @@ class Task(abc.ABC):
         return Target(self._log_joint, self.dim, (self._observation(x),), name=self.name)
 
     def reference(self, key: Array, x: ArrayLike, n: int) -> np.ndarray:
-        """n draws of the true posterior, resampled from at least 400,000 weighted ones."""
-        rng, n = checks.generator(key), checks.draws("n", n, 4 * self.dim)
-        theta, log_weights = self._propose(rng, self._observation(x), max(PROPOSALS, 4 * n))
+        """n draws of the true posterior. SLCP's are resampled by weight, so some repeat."""
+        rng, n = checks.generator(key), checks.draws("n", n, 20 * self.dim)
+        theta, log_weights = self._propose(rng, self._observation(x), max(self.proposals, 20 * n))
         low, high = self.bounds or (-np.inf, np.inf)
         inside = ((theta > low) & (theta < high)).all(axis=1)
         if not inside.any():
@@ -86,7 +90,7 @@ class Task(abc.ABC):
 
 
 class TwoMoons(Task):
-    """A thin crescent, moved by a map that folds θ: every posterior is two crescents."""
+    """The data lie on a thin crescent that θ moves, and two values of θ give each position."""
 
     name, dim, data_dim, bounds = "two moons", 2, 2, (-1.0, 1.0)
 
@@ -155,6 +159,7 @@ class SLCP(Task):
     """
 
     name, dim, data_dim, bounds = "SLCP", 5, 8, (-3.0, 3.0)
+    proposals = 1_000_000  # its weights are uneven
 
     def _noise(self, rng: np.random.Generator, theta: np.ndarray, draws: int) -> np.ndarray:
         first, second = rng.standard_normal((2, len(theta), draws))
