@@ -110,11 +110,11 @@ def train(
     chunk, and a run that finds its own goes on from there.
     """
     num_steps = checks.count("num_steps", num_steps, least=len(stages), most=10_000_000)
-    rates = _schedule(checks.number("learning_rate", learning_rate), num_steps)
+    starts = tuple(num_steps * index // len(stages) for index in range(len(stages)))
+    rates = _schedule(checks.number("learning_rate", learning_rate), num_steps, starts[-1])
     params, rest = eqx.partition(model, trainable_mask(model))
     if not jax.tree.leaves(params):
         raise ValueError("flow has no trainable parameters. Pass one such as flows.iaf(key, dim).")
-    starts = tuple(num_steps * index // len(stages) for index in range(len(stages)))
     fixed, stages = jax.device_put((rest, list(stages)))
     decay = np.float32(weight_decay)
 
@@ -168,11 +168,15 @@ def _is_kernel(path: Any, leaf: Any) -> bool:
     return getattr(path[-1], "key", None) == "kernel" and leaf.ndim >= 2
 
 
-def _schedule(peak: float, num_steps: int) -> np.ndarray:
-    """A short ramp, then a cosine to zero. It is data, so another length needs no compilation."""
+def _schedule(peak: float, num_steps: int, decay_from: int) -> np.ndarray:
+    """A short ramp, and a cosine to zero over the last stage, which has the real objective.
+
+    The rates are data, so another length needs no compilation.
+    """
     steps = np.arange(num_steps)
     ramp = np.minimum(1, (steps + 1) / min(100, 1 + num_steps // 10))
-    return (peak * ramp * (1 + np.cos(np.pi * steps / num_steps)) / 2).astype(np.float32)
+    decayed = np.maximum(steps - decay_from, 0) / (num_steps - decay_from)
+    return (peak * ramp * (1 + np.cos(np.pi * decayed)) / 2).astype(np.float32)
 
 
 def _check_progress(losses: np.ndarray) -> None:

@@ -23,21 +23,9 @@ from flowlib.flows.network import Network, check_hidden
 from flowlib.flows.parts import Part, frozen
 
 MAX_DIM = 64  # each step forms a dense Jacobian
-STEP_COUNTS = (
-    4,
-    6,
-    8,
-    12,
-    16,
-    24,
-    32,
-    48,
-    64,
-    96,
-    128,
-    192,
-    256,
-)  # few, so fits share compilations
+# Step counts are few, so that fits share compilations.
+STEP_COUNTS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+STAGES = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])  # RK4's times and weights
 FREQUENCIES = (2.0, 4.5, 10.0, 22.0)
 
 
@@ -109,16 +97,17 @@ class ContinuousFlow(Flow):
         return z, -self.forward_point(z)[1]
 
     def path_point(self, z: Array, times: Array) -> Array:
-        """Where one point is at each time: a part of a step from the grid time before it."""
+        """Where one point is at each of some increasing times, between 0 and 1."""
+        import diffrax  # slow to import, and needed here alone
 
-        def advance(x: Array, span: Array) -> tuple[Array, Array]:
-            return _step(self.field, span, x), x
-
-        _, starts = jax.lax.scan(advance, z, self._spans())
-        times = self.times[0] + times * (self.times[-1] - self.times[0])
-        before = (times[:, None] > self.times[1:-1]).sum(1)
-        spans = jnp.stack([self.times[before], times], axis=1)
-        return jax.vmap(functools.partial(_step, self.field))(spans, starts[before])
+        first, last = self.times[0], self.times[-1]
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, x, field: field(jnp.asarray(t, x.dtype), x)),
+            _solver(), first, last, None, z, self.field,
+            saveat=diffrax.SaveAt(ts=jnp.minimum(first + times * (last - first), last)),
+            stepsize_controller=diffrax.StepTo(self.times),
+            adjoint=diffrax.ForwardMode(), max_steps=len(self.times), throw=False,
+        ).ys  # fmt: skip
 
     def after_training(self, rng: np.random.Generator) -> "ContinuousFlow":
         probes = rng.standard_normal((2 * compute.BLOCK, self.dim)).astype(np.float32)
@@ -174,8 +163,8 @@ def trajectories(flow: Flow, z: ArrayLike, times: ArrayLike | None = None) -> Ar
     if not is_continuous(flow):
         raise TypeError("flow has no paths through time. Pass one from fit_flow_matching.")
     grid = np.linspace(0, 1, 41) if times is None else checks.finite("times", times).reshape(-1)
-    if not checks.is_traced(grid) and (np.min(grid, initial=0) < 0 or np.max(grid, initial=1) > 1):
-        raise ValueError("times must lie between 0 and 1.")
+    if not checks.is_traced(grid) and (not grid.size or (np.diff([0, *grid, 1]) < 0).any()):
+        raise ValueError("times must be one or more numbers that rise from 0 to at most 1.")
     points = checks.points("z", z, flow.dim)
     return compute.map_points(_path, (flow, grid), points, block=256)
 
@@ -197,24 +186,36 @@ def _layers(flow: Any) -> list[Any]:
 
 @functools.cache
 def _solver() -> Any:
-    import diffrax  # slow to import, and needed by continuous flows alone
+    import diffrax
 
     class RK4(diffrax.AbstractERK):
         tableau = diffrax.ButcherTableau(
             a_lower=(np.array([0.5]), np.array([0, 0.5]), np.array([0, 0, 1.0])),
-            b_sol=np.array([1, 2, 2, 1]) / 6,
+            b_sol=STAGES[:, 1],
             b_error=np.zeros(4),
-            c=np.array([0.5, 0.5, 1.0]),
+            c=STAGES[1:, 0],
         )
         interpolation_cls = diffrax.ThirdOrderHermitePolynomialInterpolation.from_k
 
-    return RK4(scan_kind="lax"), diffrax.ODETerm
+        def order(self, terms: Any) -> int:
+            return 4
+
+    return RK4(scan_kind="lax")
 
 
-def _step(field: Callable[[Array, Any], Any], span: Array, state: Any) -> Any:
-    solver, term = _solver()
-    equation = term(lambda t, state, _: field(jnp.asarray(t, span.dtype), state))
-    return solver.step(equation, span[0], span[1], state, None, None, False)[0]
+def _step(field: Callable[[Array, Array], Array], span: Array, x: Array) -> Array:
+    """The step of `_solver`, written out for the map that samplers differentiate twice.
+
+    Through Diffrax's general stage loop that gradient took twice as long to compile and to run.
+    """
+    size = span[1] - span[0]
+
+    def stage(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
+        slope = field(span[0] + row[0] * size, x + row[0] * size * carry[0])
+        return (slope, carry[1] + row[1] * slope), None
+
+    (_, mean), _ = jax.lax.scan(stage, (jnp.zeros_like(x),) * 2, jnp.asarray(STAGES, x.dtype))
+    return x + size * mean
 
 
 def _step_and_jacobian(field: Any, span: Array, x: Array) -> tuple[Array, Array]:
