@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -104,15 +105,11 @@ def rational_quadratic(
     searched = outputs if inverse else inputs
     low, high = searched[:, 0], searched[:, -1]
     inside = jnp.where(value < low, low, jnp.where(value > high, high, value))
-    # Masked sums in place of indexing: the gradient of a gather is a slow scatter.
-    chosen = jnp.arange(searched.shape[1] - 1) == (inside[:, None] >= searched[:, 1:-1]).sum(
-        1, keepdims=True
+    index = (inside[:, None] >= searched[:, 1:-1]).sum(1)
+    ends = jax.vmap(lambda knots, at: jax.lax.dynamic_slice_in_dim(knots, at, 2))(
+        jnp.stack([inputs, outputs, slopes], axis=2), index
     )
-    x0, x1, y0, y1, d0, d1 = (
-        jnp.where(chosen, side, 0).sum(1)
-        for knots in (inputs, outputs, slopes)
-        for side in (knots[:, :-1], knots[:, 1:])
-    )
+    (x0, y0, d0), (x1, y1, d1) = jnp.moveaxis(ends, 0, -1)
     secant = (y1 - y0) / (x1 - x0)
     bend = d0 + d1 - 2 * secant
     if inverse:

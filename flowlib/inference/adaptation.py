@@ -50,21 +50,22 @@ def adapt(
     history, log_z = explored.history, float(np.median(explored.log_evidences))
     shape: Shape | None = None
     best: Adapted | None = None
-    step, gradients, stale, effective = history.shape[2] ** -0.25, 0, 0, 2.0
+    step, gradients, stale = history.shape[2] ** -0.25, 0, 0
     lacking = survey.weighty(log_z)
     for index in range(max_rounds):
         peaks = survey.weighty(log_z)
         if not index and len(peaks) == 1 and peaks[0].log_mass < log_z + 2:
             lacking = []  # most likely the one mode that tempering found too
-        train, held = _gather(rng, survey.evaluate, history, effective, peaks, lacking, log_z)
-        blend = ladder.choose(train, held, peaks)
+        train, held = _gather(rng, survey.evaluate, history, peaks, lacking, log_z)
+        # Peaks are a good start for a mixture only if they hold most of the mass.
+        telling = logsumexp([-np.inf, *(peak.log_mass for peak in peaks)]) > log_z - 1
+        blend = ladder.choose(train, held, peaks if telling else [])
         shape = blend.shape(shape)
         kernel = Kernel(density, blend.to_flow(shape), step, 24)
         kernel, spent = tune(rng, kernel, history[-1], lanes)
         trace = kernel.run(rng, history[-1], STEPS, lanes)
-        gradients += spent + count_gradients(trace)
+        gradients += spent + trace.gradients
         drift, history, step = _drift(history[-1], trace.x[-1]), trace.x[-KEPT:], kernel.step_size
-        effective = _effective_steps(history)
         estimate, error = bridge(trace.proposed.ravel(), trace.log_weight[-KEPT:].T)
         log_z = estimate if error < 1 else log_z
         lacking = missed(survey, blend, trace.x[-1], trace.log_p[-1], log_z)
@@ -93,7 +94,7 @@ def tune(rng: np.random.Generator, kernel: Kernel, x: np.ndarray, lanes: int) ->
         # Short paths are enough to show the energy error.
         trial = dataclasses.replace(kernel, max_leapfrogs=6)
         trace = trial.run(rng, x[rng.choice(len(x), 64 * 4)], 1, lanes)
-        spent += count_gradients(trace)
+        spent += trace.gradients
         rate = np.nan_to_num(np.nanmean(np.append(trace.local_rate, 0.8)))
         factor = float(np.clip(np.sqrt(0.2 / (1.001 - rate)), 0.2, 1.6)) / (3 if rate < 0.3 else 1)
         step = float(np.clip(kernel.step_size * factor, 1e-5, 1.0))
@@ -103,18 +104,14 @@ def tune(rng: np.random.Generator, kernel: Kernel, x: np.ndarray, lanes: int) ->
             break
     # Where jumps do the work, long local paths would only cost time.
     if trace.jump_rate.mean() > 0.3:
-        kernel = dataclasses.replace(kernel, max_leapfrogs=3)
+        return dataclasses.replace(kernel, max_leapfrogs=3), spent
+    kernel = dataclasses.replace(kernel, jumps=4)
+
     return kernel, spent
-
-
-def count_gradients(trace: Trace) -> int:
-    """The gradients that these transitions took. Jumps need none."""
-    return int(trace.leapfrogs.sum() + trace.leapfrogs.size)
 
 
 def trusted(proposed: np.ndarray) -> bool:
     """Whether the flow's importance weights are even enough to vouch for its tails."""
-    proposed = proposed[~np.isnan(proposed)]
     share = efficiency(proposed)
     return share > 0.4 or (share > 0.02 and pareto_k(proposed) < MAX_PARETO_K)
 
@@ -142,7 +139,6 @@ def _gather(
     rng: np.random.Generator,
     evaluate: Evaluator,
     history: np.ndarray,
-    effective: float,
     peaks: list[Peak],
     lacking: list[Peak],
     log_z: float,
@@ -153,11 +149,13 @@ def _gather(
     """
     steps, walkers, dim = history.shape
     rows, weights = [history.reshape(-1, dim)], [np.full(steps * walkers, 1 / (steps * walkers))]
-    held = [np.tile(np.arange(walkers) % 5 == 0, steps)]
+    # Resampling keeps relatives side by side, so whole stretches are held out.
+    held = [np.tile(np.arange(walkers) * 20 // walkers % 5 == 0, steps)]
     if len(peaks) > 1 or lacking:
         masses = np.array([peak.log_mass for peak in peaks])
         shares = np.exp(masses - max(log_z, logsumexp(masses)))
-        for peak, share, floor in zip(peaks, shares, 0.02 * softmax(masses / 2), strict=True):
+        floors = 0.02 * softmax(masses / 2) * min(1, 3 * shares.sum())
+        for peak, share, floor in zip(peaks, shares, floors, strict=True):
             boost = any(peak is other for other in lacking) * (
                 0.5 if masses.max() < log_z + 3 else 5
             )
@@ -166,19 +164,22 @@ def _gather(
             held.append(rng.random(len(peak.draws)) < 0.2)
     x, weight, is_held = map(np.concatenate, (rows, weights, held))
     values = evaluate(x)
-    everything = Draws(x, weight, values.total, values.gradient, len(x) * effective / steps)
+    everything = Draws(
+        x, weight, values.total, values.gradient, _independent(history) * len(x) / len(rows[0])
+    )
     usable = np.isfinite(values.total)
     return everything.reweighted(1.0 * (usable & ~is_held)), everything.reweighted(
         1.0 * (usable & is_held)
     )
 
 
-def _effective_steps(history: np.ndarray) -> float:
-    """Roughly how many independent draws one walker's path is worth."""
+def _independent(history: np.ndarray) -> float:
+    """Roughly how many independent draws the paths are worth, from the means of batches."""
     centre, spread = moments.centre_and_spread(history[-1])
     u = ((history - centre) / spread).clip(-3, 3)
-    ratio = u.var((0, 1)) / (u.mean(0).var(0) + 1e-12)
-    return float(np.clip(np.median(ratio), 1.5, len(history)))
+    means = np.array([batch.mean((0, 1)) for batch in np.array_split(u, 16, axis=1)])
+    worth = 16 / np.mean(means.var(0, ddof=1) / (u.var((0, 1)) + 1e-12) + 1e-12)
+    return float(np.clip(worth, history.shape[1] / 4, 0.8 * u[..., 0].size))
 
 
 def _drift(before: np.ndarray, after: np.ndarray) -> float:

@@ -9,7 +9,7 @@ from jax import Array
 
 from flowlib import checks
 from flowlib.inference import verdict
-from flowlib.inference.adaptation import Adapted, count_gradients, trusted
+from flowlib.inference.adaptation import Adapted, trusted
 from flowlib.inference.evidence import bridge
 from flowlib.inference.kernel import Kernel, Trace
 from flowlib.progress import Advance, progress
@@ -18,7 +18,7 @@ from flowlib.sampling.statistics import convergence
 
 PILOT = 512  # draws of each chain that decide the thinning
 WANTED = 0.4  # effective draws for each draw that is kept
-MAX_WORK = 1024  # leapfrog steps for each draw that is kept
+MAX_WORK = 256  # gradients for each draw that is kept
 
 log = logging.getLogger("flowlib")
 
@@ -44,9 +44,9 @@ class Chains:
         for done in range(0, n, batch):
             size = min(batch, n - done)
             trace = self.kernel.run(rng, x, size * self.thinning, len(x))
-            x, spent = trace.x[-1], spent + count_gradients(trace)
+            x, spent = trace.x[-1], spent + trace.gradients
             if sum(map(len, proposed)) < 2_000_000:
-                proposed.append(trace.proposed[~np.isnan(trace.proposed)])
+                proposed.append(trace.proposed.ravel())
             parts.append(Trace(*(a[self.thinning - 1 :: self.thinning].copy() for a in trace)))
             advance(size, "sampling")
         draws = Trace(*(np.concatenate(p).swapaxes(0, 1) for p in zip(*parts, strict=True)))
@@ -97,7 +97,7 @@ def prepare(
         kernel = dataclasses.replace(kernel, max_leapfrogs=128)
     starts = _far_apart(rng, adapted, num_chains)
     chains, spent = Chains(kernel, starts, 1, witnesses, has_evidence, np.zeros(0)), 0
-    for _ in range(4):
+    for _ in range(3):
         chains, draws, cost = chains.draw(
             rng, PILOT, lambda *_: advance(0, "warming up the chains")
         )
@@ -109,8 +109,8 @@ def prepare(
         kernel, thinning = chains.kernel, chains.thinning
         rough = diverging > 0.002 and not trusted(chains.proposed)
         if rough:
-            kernel = Kernel(kernel.density, kernel.flow, kernel.step_size / 2, 128)
-        most = max(1, MAX_WORK // int(8 + min(1.5 / kernel.step_size, kernel.max_leapfrogs)) // 2)
+            kernel = dataclasses.replace(kernel, step_size=kernel.step_size / 2, max_leapfrogs=128)
+        most = max(1, MAX_WORK // kernel.work)
         if rate < WANTED:
             thinning = min(math.ceil(thinning * min(1.3 * WANTED / rate, 6)), most)
         settled = not rough and (rate > WANTED / 2 or thinning in (most, chains.thinning))

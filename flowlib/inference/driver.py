@@ -15,6 +15,7 @@ from flowlib.inference.adaptation import adapt
 from flowlib.inference.evaluator import Evaluator
 from flowlib.inference.origin import Origin
 from flowlib.inference.peaks import Survey
+from flowlib.inference.screening import surprises
 from flowlib.inference.tempering import Exploration, temper
 from flowlib.progress import Advance, progress
 from flowlib.sampling.hamiltonian import MAX_CHAINS, nowhere_finite
@@ -118,9 +119,11 @@ def _explore(
     for index in range(8):
         count = size // 2 if survey.rugged else size // 16
         along = rng.permutation(np.concatenate([explored.waypoints, explored.history[-1, ::8]]))
-        news = survey.search(np.concatenate([along[:count], survey.scattered(origin, count)]))
+        odd = surprises(survey, origin, size / 512 * (2 if survey.rugged else 1))
+        news = survey.search(np.concatenate([along[:count], survey.scattered(origin, count), odd]))
         lucky = any(peak.hits <= 2 for peak in survey.weighty())
-        if not survey.rugged or len(survey.unexamined) > size or (index and not news and not lucky):
+        crowded = len(survey.unexamined) > size // 4
+        if not survey.rugged or crowded or (index and not news and not lucky):
             break
     log.debug("climbed: %d peaks, %d gradients", len(survey.peaks), survey.evaluate.count)
     advance(1, "fitting a flow")

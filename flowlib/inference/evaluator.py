@@ -1,5 +1,6 @@
 """The target's value and gradient for many points at once, from one compilation."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,6 @@ from jax import Array
 from flowlib import compute
 from flowlib.targets.base import Density, Target
 from flowlib.targets.posterior import Posterior
-
-BLOCK = 64
 
 
 class Values(NamedTuple):
@@ -29,7 +28,10 @@ class Evaluator:
         self.dim, self.count = target.dim, 0
         both = target.prior_and_total if isinstance(target, Posterior) else None
         self._density = jax.device_put(both or Density(_without_prior, (target.density,)))
-        self._block = BLOCK if compute.one_cpu() else 8 * BLOCK
+        self.cost = _operations(jax.make_jaxpr(Density.__call__)(self._density, np.zeros(self.dim)))
+        """Roughly how much arithmetic one evaluation takes. It sets budgets, as a clock cannot."""
+        # Blocks that stay in cache, unless the model is so cheap that the call is the cost.
+        self._block = 512 if not compute.one_cpu() else 256 if self.cost < 2000 else 64
 
     def __call__(self, x: np.ndarray, beta: float = 1.0) -> Values:
         """The gradient is that of β total + (1 − β) prior."""
@@ -43,6 +45,23 @@ class Evaluator:
         usable = np.isfinite(out).all(1) & np.isfinite(x).all(1)
         out[~usable] = 0
         return Values(np.where(usable, out[:, 0], -np.inf), out[:, 1], out[:, 2:])
+
+
+def _operations(jaxpr: Any) -> float:
+    """The numbers that a traced function computes, with its loops unrolled."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        name, values = equation.primitive.name, [*equation.invars, *equation.outvars]
+        inner = [p for p in jax.tree.leaves(equation.params) if hasattr(p, "eqns")]
+        size = max((math.prod(getattr(value.aval, "shape", ())) for value in values), default=0)
+        if inner:
+            repeats = 50 if name == "while" else equation.params.get("length", 1)
+            total += repeats * sum(map(_operations, inner))
+        elif name in ("cholesky", "lu", "eigh"):
+            total += size**1.5
+        elif name not in ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type"):
+            total += size
+    return total
 
 
 def _without_prior(x: Array, density: Density) -> tuple[Array, Array]:

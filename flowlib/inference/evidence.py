@@ -13,7 +13,6 @@ def bridge(proposed: np.ndarray, visited: np.ndarray) -> tuple[float, float]:
     Frühwirth-Schnatter's (2004). Unlike plain importance sampling it has a finite variance
     whichever of the two densities has the heavier tails.
     """
-    proposed = proposed[~np.isnan(proposed)]
     effective = float(mean_ess(visited)) if visited.shape[1] >= 8 else len(visited)
     odds = np.log(min(effective, visited.size) / len(proposed))
     finite = np.concatenate([proposed[np.isfinite(proposed)], visited.ravel()])

@@ -3,12 +3,16 @@
 The jumps are independence Metropolis steps (Gabrié, Rotskoff and Vanden-Eijnden 2022,
 arXiv:2105.12603). The local move picks the component that a point belongs to and runs HMC on the
 pullback through that component alone, so each mode has its own geometry. Both leave the target
-invariant whatever the flow. All randomness is drawn on the host, which keeps the program small.
+invariant whatever the flow.
+
+Compiling is most of a small run. So a start, a jump and a local move all go through one loop
+body, which holds the model and each direction of the flow once, and the host draws all the
+random numbers beforehand.
 """
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +26,10 @@ from flowlib.flows.base import normal_log_prob
 from flowlib.flows.mixture import Mixture
 from flowlib.targets.base import Density, pull
 
-JUMPS = 4  # proposals in each transition
-CHUNK = 1024  # transitions in one call, over all lanes
+CHUNK = 4096  # moves in one call, over all lanes
+MAX_PASSES = 16_384  # leapfrog steps in one call, so that Ctrl-C is seen soon
 WIDE_SHARE, WIDE_FREEDOM = 0.08, 3.0  # this share of proposals has a Student t for its base
+START, JUMP, LOCAL = range(3)
 
 
 class Trace(NamedTuple):
@@ -33,23 +38,28 @@ class Trace(NamedTuple):
     x: np.ndarray
     log_p: np.ndarray
     log_weight: np.ndarray  # log p − log q, with q the proposal's density
-    proposed: np.ndarray  # the log weights of the proposals; NaN where a start took the place
+    proposed: np.ndarray  # the log weight of each jump's proposal
     jump_rate: np.ndarray
     local_rate: np.ndarray  # NaN where the path ran into a wall, which no step size would cure
     diverging: np.ndarray
     leapfrogs: np.ndarray
     step_size: np.ndarray
 
+    @property
+    def gradients(self) -> int:
+        """How many gradients of the target these transitions took."""
+        return int(self.leapfrogs.sum() + self.leapfrogs.size + self.proposed.size)
+
 
 class _Plan(NamedTuple):
-    restart: np.ndarray
-    starts: np.ndarray
-    components: np.ndarray
-    bases: np.ndarray
-    uniforms: np.ndarray
-    momenta: np.ndarray
-    step_sizes: np.ndarray
-    leapfrogs: np.ndarray
+    """Moves in order. The first two arrays are shared by the lanes."""
+
+    kind: Any
+    leapfrogs: Any
+    vector: Any  # a start's point, a jump's base draw, or a local move's momentum
+    component: Any  # a jump's
+    uniforms: Any
+    step_size: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +70,12 @@ class Kernel:
     flow: Chain
     step_size: float
     max_leapfrogs: int
+    jumps: int = 2  # in each transition
+
+    @property
+    def work(self) -> int:
+        """About how many gradients a transition takes."""
+        return self.jumps + 1 + min(math.ceil(1.5 / self.step_size), self.max_leapfrogs)
 
     def run(self, rng: np.random.Generator, x: np.ndarray, steps: int, lanes: int) -> Trace:
         """`steps` transitions from each row of x, `lanes` rows at a time.
@@ -68,48 +84,62 @@ class Kernel:
         chains use the same compiled program.
         """
         length = max(CHUNK // lanes, 16)
-        if steps > length:
-            parts = [self.run(rng, x, length, lanes)]
-            for done in range(length, steps, length):
-                parts.append(self.run(rng, parts[-1].x[-1], min(length, steps - done), lanes))
+        most = min((length - 1) // (self.jumps + 1), MAX_PASSES // self.work)
+        if steps > most:
+            parts = [self.run(rng, x, most, lanes)]
+            for done in range(most, steps, most):
+                parts.append(self.run(rng, parts[-1].x[-1], min(most, steps - done), lanes))
             return Trace(*map(np.concatenate, zip(*parts, strict=True)))
-        turns = length // steps
-        calls = math.ceil(len(x) / (turns * lanes))
-        starts = np.resize(x, (calls, turns, lanes, x.shape[1]))
+        kinds = np.array([START, *([JUMP] * self.jumps + [LOCAL]) * steps])
+        groups = np.resize(x, (math.ceil(len(x) / lanes), lanes, x.shape[1]))
+        calls = math.ceil(len(groups) / min(length // len(kinds), most // steps))
         density, flow = jax.device_put((self.density, self.flow))
 
-        def call(job: tuple[np.random.Generator, np.ndarray]) -> Trace:
-            return compute.to_host(_run(density, flow, self._plan(*job, steps, length)))
+        def call(job: tuple[np.random.Generator, np.ndarray]) -> list[np.ndarray]:
+            plan = self._plan(*job, kinds)
+            size = len(plan.kind)
+            padded = _Plan(
+                *(np.pad(a, [(0, length - size)] + [(0, 0)] * (a.ndim - 1)) for a in plan)
+            )
+            found = [*compute.to_host(_run(density, flow, padded, size))]
+            found += [np.repeat(plan.leapfrogs[:, None], lanes, axis=1), plan.step_size]
+            turns = [a[:size].reshape(-1, len(kinds), *a.shape[1:]) for a in found]
+            return [np.concatenate(a[:, 1:], axis=1) for a in turns]
 
-        def unfold(*parts: np.ndarray) -> np.ndarray:
-            used = np.array(parts)[:, : turns * steps]
-            used = used.reshape(calls * turns, steps, *used.shape[2:]).swapaxes(0, 1)
-            return used.reshape(steps, -1, *used.shape[3:])[:, : len(x)]
+        jobs = list(zip(rng.spawn(calls), np.array_split(groups, calls), strict=True))
+        each = zip(call(jobs[0]), *compute.parallel(call, jobs[1:]), strict=True)
+        joined = (np.concatenate(parts, axis=1)[:, : len(x)] for parts in each)
+        moves = [a.reshape(steps, self.jumps + 1, *a.shape[1:]) for a in joined]
+        points, numbers, leapfrogs, sizes = (a[:, -1] for a in moves)
+        log_p, log_weight, _, gain = np.moveaxis(numbers, -1, 0)
+        proposed, jump_gain = moves[1][:, :-1, :, 2], moves[1][:, :-1, :, 3]
+        return Trace(
+            points, log_p, log_weight, proposed.swapaxes(1, 2), np.exp(jump_gain.clip(max=0)).mean(1),
+            np.exp(gain.clip(max=0)), gain < -1000, leapfrogs, sizes,
+        )  # fmt: skip
 
-        jobs = list(zip(rng.spawn(calls), starts, strict=True))
-        return jax.tree.map(unfold, call(jobs[0]), *compute.parallel(call, jobs[1:]))
-
-    def _plan(self, rng: np.random.Generator, x: np.ndarray, steps: int, length: int) -> _Plan:
-        turns, lanes, dim = x.shape
-        time = np.arange(length)
-        used = time < turns * steps
-        shape = (length, lanes, JUMPS)
+    def _plan(self, rng: np.random.Generator, starts: np.ndarray, kinds: np.ndarray) -> _Plan:
+        turns, lanes, dim = starts.shape
+        kind = np.tile(kinds, turns)
+        shape = (len(kind), lanes)
+        wide = (rng.random(shape) < WIDE_SHARE) & (kind == JUMP)[:, None]
+        vector = rng.standard_normal((*shape, dim))
+        vector[wide] *= np.sqrt(WIDE_FREEDOM / rng.chisquare(WIDE_FREEDOM, (wide.sum(), 1)))
+        vector[kind == START] = starts
         weights = softmax(np.asarray(self.flow.layers[0].log_weights))  # type: ignore[attr-defined]
-        stretch = np.sqrt(WIDE_FREEDOM / rng.chisquare(WIDE_FREEDOM, shape))
-        stretch[rng.random(shape) > WIDE_SHARE] = 1
         # A quarter turn decorrelates a standard normal. Some steps are far shorter than the
         # rest, for any neck that the flow has not straightened.
-        duration = rng.uniform(0.7, 2.3, length)
-        shrink = np.where(rng.random((length, lanes)) < 0.12, -2.0, -0.2)
+        count = np.ceil(rng.uniform(0.7, 2.3, len(kind)) / self.step_size).clip(
+            1, self.max_leapfrogs
+        )
+        shrink = np.where(rng.random(shape) < 0.12, -2.0, -0.2)
         return _Plan(
-            used & (time % steps == 0),
-            x[np.minimum(time // steps, turns - 1)],
+            kind,
+            count.astype(int) * (kind == LOCAL),
+            vector,
             rng.choice(len(weights), shape, p=weights),
-            rng.standard_normal((*shape, dim), np.float32) * stretch[..., None],
-            rng.random((length, lanes, JUMPS + 2)),
-            rng.standard_normal((length, lanes, dim), np.float32),
-            self.step_size * 10 ** (shrink * rng.random((length, lanes))),
-            np.ceil(duration / self.step_size).clip(1, self.max_leapfrogs).astype(int) * used,
+            rng.random((*shape, 2)),
+            self.step_size * 10 ** (shrink * rng.random(shape)),
         )
 
 
@@ -117,10 +147,11 @@ class _State(NamedTuple):
     y: Array  # the point, before the flow's last two layers
     log_p: Array
     log_q: Array
+    shares: Array  # each component's log share of q
+    each: Array  # each component's z
 
 
-def _memberships(mixture: Mixture, y: Array) -> tuple[Array, Array, Array]:
-    """The proposal's log density, each component's log share of it, and each one's z."""
+def _locate(mixture: Mixture, y: Array, log_p: Array) -> _State:
     z, log_det = jax.vmap(lambda part: part.inverse_point(y))(mixture.components)
     nu, dim = WIDE_FREEDOM, len(y)
     constant = math.lgamma((nu + dim) / 2) - math.lgamma(nu / 2) - dim / 2 * math.log(nu * math.pi)
@@ -129,107 +160,83 @@ def _memberships(mixture: Mixture, y: Array) -> tuple[Array, Array, Array]:
     terms = mixture.log_weights + base + log_det
     terms = jnp.where(jnp.isnan(terms), -jnp.inf, terms)
     log_q = jax.nn.logsumexp(terms)
-    return log_q, terms - log_q, z
+    return _State(y, log_p, log_q, terms - log_q, z)
 
 
-def _pick(condition: Array, new: _State, old: _State) -> _State:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
-
-
-def _transitions(density: Density, flow: Chain, plan: _Plan) -> Trace:
+def _move(density: Density, flow: Chain, old: _State, plan: _Plan) -> tuple[_State, Array]:
+    """One move of one lane, with its log p, log weight, proposed log weight and log acceptance."""
     mixture: Mixture = flow.layers[0]  # type: ignore[assignment]
-    outer = Chain(flow.layers[1:])
-    log_unit = outer.forward_point(jnp.zeros(flow.dim))[1]
+    outer, local, starting = Chain(flow.layers[1:]), plan.kind == LOCAL, plan.kind == START
+    own = jnp.sum(jnp.cumsum(jnp.exp(old.shares))[:-1] < plan.uniforms[0])
+    part = mixture.component(jnp.where(local, own, plan.component))
+    start = outer.inverse_point(plan.vector)[0]
 
-    def target(y: Array) -> Array:
-        return pull(density, outer, y)[0]
+    def pulled(z: Array) -> tuple[Array, tuple[Array, Array]]:
+        y, log_det = part.forward_point(z)
+        y = jnp.where(starting, start, y)
+        log_p = pull(density, outer, y)[0]
+        return log_p + log_det, (y, log_p)
 
-    def propose(row: tuple[Array, ...]) -> _State:
-        forced, start, index, z = row
-        y = jnp.where(
-            forced, outer.inverse_point(start)[0], mixture.component(index).forward_point(z)[0]
+    # The first pass moves nowhere: it finds the starting force, or weighs a jump's proposal.
+    def leapfrog(step: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        z, momentum, force, first = carry[:4]
+        size = jnp.where(step == 0, 0, plan.step_size)
+        momentum = momentum + size / 2 * force
+        z = z + size * momentum
+        (value, where), force = jax.value_and_grad(pulled, has_aux=True)(z)
+        force = jnp.where(jnp.isfinite(force), force, 0)
+        return (
+            z,
+            momentum + size / 2 * force,
+            force,
+            jnp.where(step == 0, value, first),
+            value,
+            where,
         )
-        log_p = target(y)
-        return _State(
-            y, jnp.where(jnp.isfinite(log_p), log_p, -jnp.inf), _memberships(mixture, y)[0]
-        )
 
-    def local(state: _State, u: Array, momentum: Array, size: Array, count: Array) -> tuple:
-        _, shares, each = _memberships(mixture, state.y)
-        index = jnp.minimum(jnp.sum(jnp.cumsum(jnp.exp(shares)) < u[0]), len(shares) - 1)
-        part = mixture.component(index)
-
-        def pulled(z: Array) -> tuple[Array, tuple[Array, Array]]:
-            y, log_det = part.forward_point(z)
-            log_p = target(y)
-            return log_p + log_det, (y, log_p)
-
-        # The first pass only finds the starting force, so the model is compiled in one place.
-        def leapfrog(step: Array, carry: tuple) -> tuple:
-            z, momentum, force, first = carry[:4]
-            length = jnp.where(step == 0, 0, size)
-            momentum = momentum + length / 2 * force
-            z = z + length * momentum
-            (value, where), force = jax.value_and_grad(pulled, has_aux=True)(z)
-            force = jnp.where(jnp.isfinite(force), force, 0)
-            return (
-                z,
-                momentum + length / 2 * force,
-                force,
-                jnp.where(step == 0, value, first),
-                value,
-                where,
-            )
-
-        start = (each[index], momentum, 0 * momentum, 0.0, 0.0, (state.y, state.log_p))
-        _, final, _, first, last, (y, log_p) = jax.lax.fori_loop(
-            0, count + (count > 0), leapfrog, start
-        )
-        kinetic = jnp.sum(final**2) / 2
-        gain = last - first + jnp.sum(momentum**2) / 2 - kinetic
-        walled = ~jnp.isfinite(last) & (kinetic < 5 * len(y) + 50)
-        gain = jnp.where(jnp.isfinite(gain), gain, -jnp.inf)
-        log_q, new_shares, _ = _memberships(mixture, y)
-        taken = jnp.log(u[1]) < gain + new_shares[index] - shares[index]
-        rate = jnp.where(walled, jnp.nan, jnp.exp(jnp.minimum(gain, 0)))
-        return _pick(taken, _State(y, log_p, log_q), state), rate, (gain < -1000) & ~walled
-
-    def lane(state: _State, offers: _State, restart: Array, u: Array, *move: Array) -> tuple:
-        rate = 0.0
-        for slot in range(JUMPS):
-            offer = jax.tree.map(lambda leaf: leaf[slot], offers)  # noqa: B023
-            gain = offer.log_p - offer.log_q - state.log_p + state.log_q
-            gain = jnp.where(jnp.isfinite(offer.log_q) & ~jnp.isnan(gain), gain, -jnp.inf)
-            state = _pick((jnp.log(u[slot]) < gain) | (restart & (slot == 0)), offer, state)
-            rate += (slot > 0) * jnp.exp(jnp.minimum(gain, 0)) / (JUMPS - 1)
-        state, *stats = local(state, u[JUMPS:], *move)
-        return state, (state, rate, *stats)
-
-    length, lanes, _, dim = plan.bases.shape
-    forced = jnp.broadcast_to(
-        plan.restart[:, None, None] & (jnp.arange(JUMPS) == 0), (length, lanes, JUMPS)
+    z = jnp.where(local, old.each[own], plan.vector)
+    carry = (z, plan.vector, jnp.zeros_like(z), 0.0, 0.0, (old.y, old.log_p))
+    _, momentum, _, first, last, where = jax.lax.fori_loop(0, plan.leapfrogs + 1, leapfrog, carry)
+    new = _locate(mixture, *where)
+    kinetic = jnp.sum(momentum**2) / 2
+    weight = new.log_p - new.log_q
+    gain = jnp.where(
+        local, last - first + jnp.sum(plan.vector**2) / 2 - kinetic, weight - old.log_p + old.log_q
     )
-    starts = jnp.broadcast_to(plan.starts[:, :, None], plan.bases.shape)
-    rows = compute.spread((forced, starts, plan.components, plan.bases), axis=1)
-    # Proposals do not depend on the chains, so they are weighed first, in batches.
-    group = math.gcd(length, max(16 // lanes, 1))
-    rows = jax.tree.map(lambda a: a.reshape(length // group, group, *a.shape[1:]), rows)
-    offers = jax.lax.map(jax.vmap(jax.vmap(jax.vmap(propose))), rows)
-    offers = jax.tree.map(lambda a: a.reshape(length, *a.shape[2:]), offers)
-
-    moves = compute.spread((plan.uniforms, plan.momenta.astype(float), plan.step_sizes), axis=1)
-    state = _State(jnp.zeros((lanes, dim)), jnp.zeros(lanes), jnp.zeros(lanes))
-    step = jax.vmap(lane, (0, 0, None, 0, 0, 0, None))
-    _, (states, jump_rate, local_rate, diverging) = jax.lax.scan(
-        lambda state, row: step(state, *row), state, (offers, plan.restart, *moves, plan.leapfrogs)
+    usable = jnp.isfinite(weight) & ~jnp.isnan(gain)
+    gain = jnp.where(usable, gain, -jnp.inf)
+    # Having chosen a component here, the reverse move must choose the same one there.
+    taken = jnp.log(plan.uniforms[1]) < gain + jnp.where(
+        local, new.shares[own] - old.shares[own], 0
     )
-    proposed = jnp.where(jnp.isfinite(offers.log_q), offers.log_p - offers.log_q, -jnp.inf)
-    trace = Trace(
-        jax.vmap(jax.vmap(outer.forward_point))(states.y)[0], states.log_p - log_unit,
-        states.log_p - states.log_q, jnp.where(forced, jnp.nan, proposed), jump_rate, local_rate,
-        diverging, jnp.broadcast_to(plan.leapfrogs[:, None], (length, lanes)), plan.step_sizes,
-    )  # fmt: skip
-    return compute.gather(trace)
+    state = jax.tree.map(lambda a, b: jnp.where(taken | starting, a, b), new, old)
+    walled = local & ~usable & (kinetic < 5 * len(z) + 50)
+    x, log_unit = outer.forward_point(state.y)
+    numbers = [
+        state.log_p - log_unit,
+        state.log_p - state.log_q,
+        jnp.where(usable, weight, -jnp.inf),
+        jnp.where(walled, jnp.nan, gain),
+    ]
+    return state, jnp.concatenate([x, jnp.stack(numbers)])
 
 
-_run = compute.compiled(_transitions)
+def _moves(density: Density, flow: Chain, plan: _Plan, size: Array) -> tuple[Array, Array]:
+    length, lanes, dim = plan.vector.shape
+    count = len(flow.layers[0].log_weights)  # type: ignore[attr-defined]
+    plan = _Plan(*plan[:2], *compute.spread(plan[2:], axis=1))
+    move = jax.vmap(_move, (None, None, 0, _Plan(None, None, 0, 0, 0, 0)))
+
+    def step(index: Array, carry: tuple[_State, Array]) -> tuple[_State, Array]:
+        state, row = move(density, flow, carry[0], jax.tree.map(lambda a: a[index], plan))
+        return state, carry[1].at[index].set(row)
+
+    state = _State(
+        *(jnp.zeros((lanes, *shape)) for shape in [(dim,), (), (), (count,), (count, dim)])
+    )
+    record = compute.spread(jnp.zeros((length, lanes, dim + 4)), axis=1)
+    _, record = jax.lax.fori_loop(0, size, step, (compute.spread(state), record))
+    return compute.gather((record[..., :dim], record[..., dim:]))
+
+
+_run = compute.compiled(_moves)

@@ -30,13 +30,18 @@ class _Judge:
         self.best: Blend
 
     def score(self, blend: Blend) -> tuple[float, float]:
-        """The mean log density, and the spread of log p − log q."""
+        """A score, and the spread of log p − log q.
+
+        The score is the mean log density less half of that spread. The spread uses the target
+        itself, so it exposes a fit to the accidents of these particular draws.
+        """
         log_q = blend.log_prob(self.held.x)
         # A draw that is missed counts for at most 50 nats, so one stray cannot decide.
         excess = self.held.log_p - log_q
         excess = np.minimum(excess, np.median(excess) + 50)
         mean, variance = moments.covariance(excess[:, None], self.held.weights)
-        return float(np.nan_to_num(-mean.item(), nan=-1e300)), np.sqrt(variance.item())
+        misfit = np.sqrt(variance.item())
+        return float(np.nan_to_num(-mean.item() - misfit / 2, nan=-1e300)), misfit
 
     def consider(self, blend: Blend) -> None:
         score, misfit = self.score(blend)
@@ -60,6 +65,7 @@ def _rungs(draws: Draws, peaks: list[Peak], judge: _Judge) -> Iterator[Blend]:
         few.append(next(clusters.grow(draws, start)))
         yield few[0]
 
+    yield Blend([fit_triangular(draws, passes=0)], alone, natural)
     best_order, top = natural, -np.inf
     for order in _orders(draws):
         blend = Blend([fit_triangular(draws.reordered(order))], alone, order)

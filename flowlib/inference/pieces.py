@@ -109,7 +109,7 @@ class Blend:
         need = Shape(
             _round_up(len(self.pieces), (1, 4, 16, 64, 128)),
             _round_up(max((len(b.factors) for b in bends), default=0), (0, 32, 128, 512)),
-            _round_up(max((b.depth for b in bends), default=0), (0, 2, 4, 8)),
+            _round_up(max((b.depth for b in bends), default=0), (0, 3, 8)),
             shaped,
         )
         if previous is None or previous.components > 4 * need.components:

@@ -30,11 +30,14 @@ class _Equation:
     level: int = 0
 
 
-def fit_triangular(draws: Draws) -> Piece:
-    """A sparse triangular map, with a spline for each residual that is not normal."""
+def fit_triangular(draws: Draws, *, passes: int = PASSES) -> Piece:
+    """A sparse triangular map, with a spline for each residual that is not normal.
+
+    With no passes the coordinates stay independent.
+    """
     centre, spread = moments.centre_and_spread(draws.x, draws.weights)
     fitter = _Fitter((draws.x - centre) / spread, draws.weights, draws.independent)
-    for index in range(PASSES):
+    for index in range(passes):
         if not fitter.improve(first=index == 0) and index:
             break
     return fitter.piece(centre, spread)
@@ -83,7 +86,9 @@ class _Fitter:
             if (marginal := fit_marginal(noise, self.weights, self.independent)) is not None:
                 marginals[index] = marginal
             else:
-                log_scale[index] += np.log(self.weights @ noise**2 + 1e-200) / 2
+                offset = self.weights @ noise if len(equation.log_scale) == 1 else 0.0
+                shift[index] += offset * np.exp(log_scale[index])
+                log_scale[index] += np.log(self.weights @ (noise - offset) ** 2 + 1e-200) / 2
         levels = np.array([equation.level for equation in self.equations])
         bends = (
             Bends(np.array(terms), means, scales, levels, int(levels.max()) + 1) if terms else None
