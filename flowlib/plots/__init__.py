@@ -1,7 +1,7 @@
 """Figures for notebooks: one palette, legible in light and dark themes and on a phone."""
 
 from flowlib.plots.lines import curves, losses
-from flowlib.plots.page import Html, legend, panel, row, show, strip, style, table
+from flowlib.plots.page import Html, legend, panel, row, show, strip, style, table, text
 from flowlib.plots.palette import COLOURS, INK, colour, shades
 from flowlib.plots.plane import cells, density, draws, paths, thumbnail, velocities, warps
 
@@ -24,6 +24,7 @@ __all__ = [
     "strip",
     "style",
     "table",
+    "text",
     "thumbnail",
     "velocities",
     "warps",

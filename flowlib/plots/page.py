@@ -78,11 +78,16 @@ def picture(png: bytes, width: int, title: str, note: str = "") -> Html:
     return Html(
         f'<figure style="margin:0;width:{width}px;max-width:100%;text-align:center;'
         'font-size:.85rem;line-height:1.3">'
-        f'<figcaption style="font-weight:600;margin:0;color:inherit">{title}</figcaption>'
+        f'<figcaption style="font-weight:600;margin:0 0 0 12%;color:inherit">{title}</figcaption>'
         f'<img alt="{title or note}" style="width:100%;margin:0" '
         f'src="data:image/png;base64,{base64.b64encode(png).decode()}">'
         f"<div>{note}</div></figure>"
     )
+
+
+def text(words: str) -> Html:
+    """A paragraph that shows its words as they are, for those that hold a user's names."""
+    return Html(f"<p>{html.escape(words)}</p>")
 
 
 def row(items: Iterable[Html], *, least: int | None = None) -> Html:
@@ -99,7 +104,7 @@ def strip(title: str, items: Sequence[Html]) -> Html:
     """Thumbnails under one title, five to a line at any width."""
     cells = "".join(item.markup for item in items)
     return Html(
-        '<div style="width:330px;max-width:100%;margin-right:12px">'
+        '<div style="width:310px;max-width:100%;padding-right:14px">'
         f'<div style="font-size:.85rem;font-weight:600">{html.escape(title)}</div>'
         '<div style="display:grid;grid-template-columns:repeat(5,minmax(0,1fr));gap:4px">'
         f"{cells}</div></div>"
