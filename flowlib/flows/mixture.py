@@ -23,13 +23,13 @@ from flowlib.flows.splines import rational_quadratic
 
 MAX_DEPTH = 8
 MAX_LOG_SCALE = 30.0
-BASES = 5  # functions of each coordinate in `basis`
+BASES = 6  # functions of each coordinate in `basis`
 
 
 def basis(u: Any, xp: Any = jnp) -> Any:
-    """1, then u, u² and three smooth hinges of every coordinate, along the last axis."""
+    """1, then u, u², three smooth hinges and log(1 + u²) of each coordinate, on the last axis."""
     hinges = [(u - knot + xp.sqrt((u - knot) ** 2 + 1)) / 2 for knot in (-1.2, 0.0, 1.2)]
-    return xp.concatenate([xp.ones_like(u[..., :1]), u, u**2, *hinges], axis=-1)
+    return xp.concatenate([xp.ones_like(u[..., :1]), u, u**2, *hinges, xp.log1p(u**2)], axis=-1)
 
 
 class Bends(Part):
@@ -66,7 +66,7 @@ class Triangular(Flow):
     shift: Any = frozen()
     log_scale: Any = frozen()
     bends: Bends | None
-    knots: Any = frozen()  # None, or (3, dim, knots): inputs, outputs and slopes
+    knots: Any = frozen()  # None, or (dim, knots, 3): inputs, outputs and slopes
 
     @property
     def dim(self) -> int:
@@ -74,18 +74,18 @@ class Triangular(Flow):
 
     def forward_point(self, z: Array) -> tuple[Array, Array]:
         noise, log_slope = self.shape(z, inverse=False)
-        bends = self.bends
-        if bends is None:
-            u = _dot(self.mix, self.shift + jnp.exp(self.log_scale) * noise)
-            extra = jnp.zeros_like(z)
-        else:
+
+        def settle(mean: Any, extra: Any) -> Array:
+            return _dot(self.mix, self.shift + mean + jnp.exp(self.log_scale + extra) * noise)
+
+        u, extra = settle(0, 0), jnp.zeros_like(z)
+        if (bends := self.bends) is not None:
             # Each sweep settles one more level, so the cost is the depth and not the dimension.
             def sweep(state: tuple[Array, Array], level: Array) -> tuple[tuple[Array, Array], None]:
-                mean, extra = bends(state[0])
-                u = _dot(self.mix, self.shift + mean + jnp.exp(self.log_scale + extra) * noise)
-                return (jnp.where(bends.levels <= level, u, 0), extra), None
+                mean, extra = bends(jnp.where(bends.levels < level, state[0], 0))
+                return (settle(mean, extra), extra), None
 
-            (u, extra), _ = jax.lax.scan(sweep, (jnp.zeros_like(z),) * 2, jnp.arange(bends.depth))
+            (u, extra), _ = jax.lax.scan(sweep, (u, extra), jnp.arange(1, bends.depth))
         log_det = jnp.sum(log_slope + self.log_scale + extra + jnp.log(self.spread))
         return self.centre + self.spread * u, log_det
 
@@ -103,7 +103,7 @@ class Triangular(Flow):
         """The location and log-scale of each coordinate, given those before it."""
         u = (x - self.centre) / self.spread
         mean, extra = (0, 0) if self.bends is None else self.bends(u)
-        earlier = _dot(self.unmix - jnp.eye(self.dim, dtype=u.dtype), u)
+        earlier = _dot(self.unmix, u) - u
         location = self.centre + self.spread * (self.shift + mean - earlier)
         return location, self.log_scale + extra + jnp.log(self.spread)
 
@@ -111,7 +111,7 @@ class Triangular(Flow):
         """g or its inverse for the coordinates `at`, with the log of its slope."""
         if self.knots is None:
             return values, jnp.zeros_like(values)
-        return rational_quadratic(values, *self.knots[:, at], inverse=inverse)
+        return rational_quadratic(values, self.knots[at], inverse=inverse)
 
 
 class Mixture(Flow):

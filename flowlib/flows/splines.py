@@ -66,14 +66,14 @@ class SplineLayer(Flow):
     def forward_point(self, z: Array) -> tuple[Array, Array]:
         kept, moved = jnp.split(z[self.order], [self.dim // 2])
         knots, shift, log_scale = self._coefficients(kept)
-        moved, log_slope = rational_quadratic(moved, *knots, inverse=False)
+        moved, log_slope = rational_quadratic(moved, knots, inverse=False)
         return self._merge(kept, shift + jnp.exp(log_scale) * moved), (log_slope + log_scale).sum()
 
     def inverse_point(self, x: Array) -> tuple[Array, Array]:
         kept, moved = jnp.split(x[self.order], [self.dim // 2])
         knots, shift, log_scale = self._coefficients(kept)
         moved = (moved - shift) * jnp.exp(-log_scale)
-        moved, log_slope = rational_quadratic(moved, *knots, inverse=True)
+        moved, log_slope = rational_quadratic(moved, knots, inverse=True)
         return self._merge(kept, moved), (log_slope - log_scale).sum()
 
     def check_loaded(self) -> None:
@@ -83,7 +83,7 @@ class SplineLayer(Flow):
     def _merge(self, kept: Array, moved: Array) -> Array:
         return jnp.concatenate([kept, moved])[jnp.argsort(self.order)]
 
-    def _coefficients(self, kept: Array) -> tuple[tuple[Array, Array, Array], Array, Array]:
+    def _coefficients(self, kept: Array) -> tuple[Array, Array, Array]:
         # The network sees a bounded input, so that far points meet only the linear path.
         seen = 8 * jnp.tanh(kept / 4) if self.dim > 1 else jnp.zeros(1, kept.dtype)
         out = self.network(seen).reshape(self.dim - self.dim // 2, -1)
@@ -91,24 +91,20 @@ class SplineLayer(Flow):
         shift, raw_scale = (0.3 * out[:, :2] + linear).T
         bins = out.shape[1] // 3 - 1
         widths, heights, slopes = jnp.split(_positive(out[:, 2:]), [bins, 2 * bins], axis=1)
-        knots = _knots(widths), _knots(heights), slopes
+        knots = jnp.stack([_knots(widths), _knots(heights), slopes], axis=2)
         return knots, shift, MAX_LOG_SCALE * jnp.tanh(raw_scale / MAX_LOG_SCALE)
 
 
-def rational_quadratic(
-    value: Array, inputs: Array, outputs: Array, slopes: Array, *, inverse: bool
-) -> tuple[Array, Array]:
-    """Splines through (inputs, outputs) with these slopes, straight past their ends.
+def rational_quadratic(value: Array, knots: Array, *, inverse: bool) -> tuple[Array, Array]:
+    """Splines through knots that are each (input, output, slope), straight past their ends.
 
-    `value` is shaped (n,) and the knots (n, knots). Returns the image and the log of its slope.
+    `value` is shaped (n,) and `knots` (n, count, 3). Returns the image and its log slope.
     """
-    searched = outputs if inverse else inputs
+    searched = knots[..., int(inverse)]
     low, high = searched[:, 0], searched[:, -1]
     inside = jnp.where(value < low, low, jnp.where(value > high, high, value))
     index = (inside[:, None] >= searched[:, 1:-1]).sum(1)
-    ends = jax.vmap(lambda knots, at: jax.lax.dynamic_slice_in_dim(knots, at, 2))(
-        jnp.stack([inputs, outputs, slopes], axis=2), index
-    )
+    ends = jax.vmap(lambda own, at: jax.lax.dynamic_slice_in_dim(own, at, 2))(knots, index)
     (x0, y0, d0), (x1, y1, d1) = jnp.moveaxis(ends, 0, -1)
     secant = (y1 - y0) / (x1 - x0)
     bend = d0 + d1 - 2 * secant

@@ -10,7 +10,7 @@ from scipy.special import logsumexp, softmax
 from flowlib.inference import ladder, moments
 from flowlib.inference.evaluator import Evaluator
 from flowlib.inference.evidence import bridge
-from flowlib.inference.kernel import Kernel, Trace
+from flowlib.inference.kernel import Kernel
 from flowlib.inference.peaks import Peak, Survey
 from flowlib.inference.pieces import Blend, Draws, Shape
 from flowlib.inference.tempering import Exploration
@@ -21,7 +21,9 @@ from flowlib.targets.base import Density
 STEPS = 16  # transitions of each walker in a round
 KEPT = 12  # the last of them are fitted to
 GOOD_JUMPS = 0.55  # a rate of acceptance that no refit would much improve on
+GREAT_JUMPS = 0.72  # the same for the first fit, whose draws are the fewest
 
+COSTLY = 8000  # past this much arithmetic a move, one mode gets half as many walkers
 log = logging.getLogger("flowlib")
 
 
@@ -52,6 +54,9 @@ def adapt(
     best: Adapted | None = None
     step, gradients, stale = history.shape[2] ** -0.25, 0, 0
     lacking = survey.weighty(log_z)
+    crowd = 2 if survey.evaluate.cost + history.shape[2] ** 2 > COSTLY and len(lacking) < 2 else 1
+    crowd = min(crowd, len(explored.log_evidences) // 2)
+
     for index in range(max_rounds):
         peaks = survey.weighty(log_z)
         if not index and len(peaks) == 1 and peaks[0].log_mass < log_z + 2:
@@ -62,6 +67,8 @@ def adapt(
         blend = ladder.choose(train, held, peaks if telling else [])
         shape = blend.shape(shape)
         kernel = Kernel(density, blend.to_flow(shape), step, 24)
+        if not index:
+            history = history[:, ::crowd]
         kernel, spent = tune(rng, kernel, history[-1], lanes)
         trace = kernel.run(rng, history[-1], STEPS, lanes)
         gradients += spent + trace.gradients
@@ -80,7 +87,7 @@ def adapt(
             index, len(blend.pieces), shape, rate, step, drift, estimate, len(lacking),
         )  # fmt: skip
         advance(0, f"fit {index + 1}: {rate:.0%} of jumps accepted")
-        good = rate > GOOD_JUMPS and trusted(trace.proposed) and drift < 2 and not lacking
+        good = rate > (GOOD_JUMPS if index else GREAT_JUMPS) and trusted(trace.proposed) and settled
         if good or stale >= (1 if rate > 0.15 else 2):
             break
     assert best is not None
@@ -105,8 +112,6 @@ def tune(rng: np.random.Generator, kernel: Kernel, x: np.ndarray, lanes: int) ->
     # Where jumps do the work, long local paths would only cost time.
     if trace.jump_rate.mean() > 0.3:
         return dataclasses.replace(kernel, max_leapfrogs=3), spent
-    kernel = dataclasses.replace(kernel, jumps=4)
-
     return kernel, spent
 
 

@@ -70,6 +70,27 @@ class Chains:
         return dataclasses.replace(result, findings=tuple(findings))
 
 
+def sample(empty: Result, rng: np.random.Generator, num_samples: int, progress_bar: bool) -> Result:
+    """The draws. If they mixed worse than the pilot did, the chains go on and are thinned more.
+
+    Nothing is discarded: dropping a run because it visited a sticky tail would bias the draws.
+    """
+    result = empty.extend(checks.new_key(rng), num_samples, progress_bar=progress_bar)
+    chains: Chains = result.sampler  # type: ignore[assignment]
+    slow = {"r_hat", "low_ess"} & {problem.code for problem in result.problems}
+    room = min(4, 2 * MAX_WORK // (chains.thinning * chains.kernel.work))
+    if not slow or room < 2 or not 1000 <= result.stats["lp"].size <= 20_000:
+        return result
+    result = result.extend(checks.new_key(rng), (room - 1) * num_samples, progress_bar=progress_bar)
+    chains = result.sampler  # type: ignore[assignment]
+    return dataclasses.replace(
+        result,
+        unconstrained=result.unconstrained[:, room - 1 :: room],
+        stats={name: values[:, room - 1 :: room] for name, values in result.stats.items()},
+        sampler=dataclasses.replace(chains, thinning=room * chains.thinning),
+    )
+
+
 def statistics(trace: Trace) -> dict[str, np.ndarray]:
     """A trace's statistics, under ArviZ's names where it has them."""
     return {

@@ -82,7 +82,7 @@ def infer(
             {name: values[:, :0] for name, values in chains.statistics(pilot).items()},
             survey.evaluate.count + adapted.gradients + spent, sampler, notes=tuple(notes),
         )  # fmt: skip
-        return sampler.extend(empty, checks.new_key(rng), num_samples, progress_bar)
+        return chains.sample(empty, rng, num_samples, progress_bar)
 
 
 def _as_target(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Target:

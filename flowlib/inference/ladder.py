@@ -65,7 +65,6 @@ def _rungs(draws: Draws, peaks: list[Peak], judge: _Judge) -> Iterator[Blend]:
         few.append(next(clusters.grow(draws, start)))
         yield few[0]
 
-    yield Blend([fit_triangular(draws, passes=0)], alone, natural)
     best_order, top = natural, -np.inf
     for order in _orders(draws):
         blend = Blend([fit_triangular(draws.reordered(order))], alone, order)

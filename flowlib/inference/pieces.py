@@ -108,8 +108,8 @@ class Blend:
         shaped = bool(bends) or any(piece.marginals for piece in self.pieces)
         need = Shape(
             _round_up(len(self.pieces), (1, 4, 16, 64, 128)),
-            _round_up(max((len(b.factors) for b in bends), default=0), (0, 32, 128, 512)),
-            _round_up(max((b.depth for b in bends), default=0), (0, 3, 8)),
+            _round_up(max((len(b.factors) for b in bends), default=0), (0, 32, 96, 256, 512)),
+            _round_up(max((b.depth for b in bends), default=0), (0, 3, 5, 8)),
             shaped,
         )
         if previous is None or previous.components > 4 * need.components:
@@ -145,7 +145,7 @@ def _padded(piece: Piece, shape: Shape, centre: np.ndarray, unit: np.ndarray) ->
             piece.marginals[i].knots() if i in piece.marginals else straight_knots()
             for i in range(dim)
         ]
-        knots = np.stack(each, axis=1)
+        knots = np.ascontiguousarray(np.transpose(each, (0, 2, 1)))
     return Triangular(
         (piece.centre - centre) / unit, piece.spread / unit, _inverted(piece.unmix), piece.unmix,
         piece.shift, piece.log_scale, bends, knots,

@@ -11,7 +11,7 @@ import numpy as np
 
 from flowlib.flows.mixture import BASES, MAX_DEPTH, MAX_LOG_SCALE, Bends, basis
 from flowlib.inference import moments
-from flowlib.inference.marginals import fit_marginal
+from flowlib.inference.marginals import Marginal, fit_marginal
 from flowlib.inference.pieces import Draws, Piece
 
 FREEDOM = 8.0  # residuals are weighted as a Student t, so a stray draw cannot steer a fit
@@ -30,14 +30,11 @@ class _Equation:
     level: int = 0
 
 
-def fit_triangular(draws: Draws, *, passes: int = PASSES) -> Piece:
-    """A sparse triangular map, with a spline for each residual that is not normal.
-
-    With no passes the coordinates stay independent.
-    """
+def fit_triangular(draws: Draws) -> Piece:
+    """A sparse triangular map, with a spline for each residual that is not normal."""
     centre, spread = moments.centre_and_spread(draws.x, draws.weights)
     fitter = _Fitter((draws.x - centre) / spread, draws.weights, draws.independent)
-    for index in range(passes):
+    for index in range(PASSES):
         if not fitter.improve(first=index == 0) and index:
             break
     return fitter.piece(centre, spread)
@@ -49,6 +46,10 @@ class _Fitter:
         self.table = np.ascontiguousarray(basis(u, np).T)
         self.owner = np.append(-1, np.tile(np.arange(self.dim), BASES))
         self.equations = [_Equation({CONSTANT: 0.0}, {CONSTANT: 0.0}) for _ in range(self.dim)]
+        # A scale that is exponential in a heavy-tailed coordinate, or in a square, overflows in
+        # the very tails where it matters.
+        light, none = np.abs(u).max(0) < 9, np.zeros(self.dim, bool)
+        self.may_scale = np.concatenate([[True], light, none, light, light, light, ~none])
         self.residuals, self.log_scales = u.T.copy(), np.zeros(u.T.shape)
 
     def improve(self, *, first: bool) -> bool:
@@ -63,6 +64,7 @@ class _Fitter:
         return before != [(set(e.mean), set(e.log_scale)) for e in self.equations]
 
     def piece(self, centre: np.ndarray, spread: np.ndarray) -> Piece:
+        shapes = [self._fit_shape(index) for index in range(self.dim)]
         terms = sorted(
             {t for e in self.equations for t in e.mean if not self._is_linear(t)}
             | {t for e in self.equations for t in e.log_scale if t != CONSTANT}
@@ -83,17 +85,33 @@ class _Fitter:
                     scales[index, column[term]] = value
             noise = self.residuals[index] * np.exp(-self.log_scales[index])
             log_scale[index] = equation.log_scale[CONSTANT]
-            if (marginal := fit_marginal(noise, self.weights, self.independent)) is not None:
+            if (marginal := shapes[index]) is not None:
                 marginals[index] = marginal
             else:
                 offset = self.weights @ noise if len(equation.log_scale) == 1 else 0.0
                 shift[index] += offset * np.exp(log_scale[index])
                 log_scale[index] += np.log(self.weights @ (noise - offset) ** 2 + 1e-200) / 2
-        levels = np.array([equation.level for equation in self.equations])
+        levels = np.array([self._relevel(equation) for equation in self.equations])
         bends = (
             Bends(np.array(terms), means, scales, levels, int(levels.max()) + 1) if terms else None
         )
         return Piece(centre, spread, unmix, shift, log_scale, bends, marginals)
+
+    def _fit_shape(self, index: int) -> Marginal | None:
+        """The density of a residual. Terms that only blur it, as across two wells, are dropped."""
+        equation, log_scale = self.equations[index], self.log_scales[index]
+        noise = self.residuals[index] * np.exp(-log_scale)
+        shape = fit_marginal(noise, self.weights, self.independent)
+        count = len(equation.mean) + len(equation.log_scale) - 2
+        if shape is None or not count:
+            return shape
+        alone = fit_marginal(self.u[:, index], self.weights, self.independent)
+        if alone is not None:
+            gain = shape.log_prob(noise) - log_scale - alone.log_prob(self.u[:, index])
+            if self.weights @ gain < 4 * count / self.independent:
+                equation.mean, equation.log_scale = {CONSTANT: 0.0}, {CONSTANT: 0.0}
+                return alone
+        return shape
 
     def _linear_offers(self) -> list[list[Term]]:
         """The earlier coordinates that matter most in a plain linear regression."""
@@ -127,7 +145,7 @@ class _Fitter:
         surprise -= (surprise @ self.weights)[:, None]
         variance = self.table**2 @ self.weights - (self.table @ self.weights) ** 2
         scores = (self.table @ (surprise * self.weights).T) ** 2 / (variance[:, None] + 1e-12)
-        scores[1 + self.dim : 1 + 2 * self.dim] = 0  # exp(u²) has no safe tail
+        scores[~self.may_scale] = 0
         offers = self._best(scores, 3)
         for equation, offered in zip(self.equations, offers, strict=True):
             hubs = {self.owner[term[0]] for term in [*offered, *equation.log_scale]} - {-1}
@@ -156,14 +174,23 @@ class _Fitter:
         kept, values = self._select(terms, design, self.u[:, index], precision, 0.0)
         equation.mean = {terms[k]: value for k, value in zip(kept, values, strict=True)}
         self.residuals[index] = self.u[:, index] - values @ design[kept]
+        self._relevel(equation)
+
+    def _relevel(self, equation: _Equation) -> int:
+        """The level that an equation's terms put it at."""
         bent = [t for t in equation.mean if not self._is_linear(t)] + list(equation.log_scale)
         equation.level = max(
             max(map(self._level, equation.mean)), 1 + max(map(self._level, bent)), 0
         )
+        return equation.level
 
     def _fit_scale(self, index: int, offered: list[Term]) -> None:
         equation, residual = self.equations[index], self.residuals[index]
-        terms = [t for t in dict.fromkeys([*equation.log_scale, *offered]) if self._may_bend(t)]
+        terms = [
+            t
+            for t in dict.fromkeys([*equation.log_scale, *offered])
+            if self._may_bend(t) and self.may_scale[t[0]]
+        ]
         design = self._design(terms)
         # Regressing log |r| is crude but lands near the answer over any range of scales.
         working = np.log(np.abs(residual) + 0.03 * np.exp(self.log_scales[index])) + 0.55
@@ -188,7 +215,7 @@ class _Fitter:
         values = inverse @ (weighted @ y)
         noise = weights @ (y - values @ design) ** 2 / self.independent + 1e-300
         bars = np.array(
-            [toll + 2 * np.log(self.dim) + (1 if self._is_linear(t) else 10) for t in terms]
+            [toll + 2 * np.log(self.dim) + (2 if self._is_linear(t) else 14) for t in terms]
         )
         kept = np.arange(len(terms))
         while len(kept) > 1:
