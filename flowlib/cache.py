@@ -90,8 +90,7 @@ def timed(function: Callable[P, R]) -> Callable[P, tuple[R, float]]:
                     os.utime(path)
                 return found
             start = time.perf_counter()
-            value = jax.block_until_ready(codec.call())
-            tree = codec.encode((value, time.perf_counter() - start))
+            tree = codec.encode(codec.call()), time.perf_counter() - start
             if sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree)) <= MAX_BYTES // 4:
                 with contextlib.suppress(OSError, storage.FileFormatError):
                     storage.save_tree(_subfolder("results") / key.digest, tree)

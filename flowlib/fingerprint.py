@@ -1,6 +1,7 @@
 """A digest of everything that a call's result can depend on, the same in every process."""
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import importlib.metadata
@@ -128,8 +129,8 @@ def _callable_parts(value: Any) -> list[Any]:
             if hasattr(value, "__wrapped__"):
                 closed_over = [value.__wrapped__]
             return [module, name, _version(module), closed_over]
-        names = _names(value.__code__)
-        used = _lookup(value.__globals__, names, ())
+        names = _names(value.__code__, "LOAD_GLOBAL", "LOAD_NAME")
+        used = _lookup(value.__globals__, names, _names(value.__code__, "LOAD_ATTR", "LOAD_METHOD"))
         return [value.__code__, value.__defaults__, value.__kwdefaults__, enclosed, used]
     if name is not None and _is_installed(module):
         return [module, name, _version(module)]
@@ -142,19 +143,23 @@ def _callable_parts(value: Any) -> list[Any]:
     raise TypeError(_unknown(value))
 
 
-def _lookup(scope: Mapping[str, Any], names: list[str], within: tuple[Any, ...]) -> dict[str, Any]:
-    """The values of these names. A user's own module is searched for the same names."""
+def _lookup(
+    scope: Mapping[str, Any], names: list[str], attributes: list[str], within: tuple[Any, ...] = ()
+) -> dict[str, Any]:
+    """The values of these names. A user's own module stands for those attributes of it."""
     found = {name: scope[name] for name in names if name in scope}
     for name, value in found.items():
         own = isinstance(value, types.ModuleType) and not _is_installed(value.__name__)
         if own and value not in within:
-            found[name] = _lookup(vars(value), names, (*within, value))
+            found[name] = _lookup(vars(value), attributes, attributes, (*within, value))
     return found
 
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = [_names(item) for item in code.co_consts if isinstance(item, types.CodeType)]
-    return sorted({*code.co_names}.union(*inner))
+def _names(code: types.CodeType, *operations: str) -> list[str]:
+    """The names that some code, or a function inside it, applies these operations to."""
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in operations}
+    inner = [item for item in code.co_consts if isinstance(item, types.CodeType)]
+    return sorted(own.union(*(_names(item, *operations) for item in inner)))
 
 
 def _dunder(name: str) -> bool:

@@ -35,22 +35,26 @@ def losses(
     note: str = "",
     *,
     ylabel: str = "loss",
+    top: float | None = None,
     stages: Mapping[int, str] | None = None,
 ) -> Html:
     """Loss curves given as {label: (method, losses)}, one row a seed, averaged over windows.
 
-    `stages` names the steps at which annealing moved on.
+    With `top` the axis runs from 0 to there, so that panels can be compared. `stages` names the
+    steps at which annealing moved on.
     """
     lines = {
         label: (method, *_smoothed(values))
         for label, (method, values) in runs.items()
         if np.size(values)
     }
-    figure, axes = page.panel("step", ylabel)
+    figure, axes = page.panel("step", ylabel, width=3.2)
     _plot(axes, lines)
     # The first steps can be a hundred times the rest, and would flatten it.
     settled = np.concatenate([[], *(y[:, y.shape[1] // 40 :].ravel() for *_, y in lines.values())])
-    if len(settled := settled[np.isfinite(settled)]) and (span := np.ptp(settled)):
+    if top is not None:
+        axes.set_ylim(-0.03 * top, top)
+    elif len(settled := settled[np.isfinite(settled)]) and (span := np.ptp(settled)):
         axes.set_ylim(settled.min() - 0.05 * span, settled.max() + 0.3 * span)
     for step, name in (stages or {}).items():
         axes.axvline(step, color=INK, linewidth=0.5, linestyle=":")

@@ -94,7 +94,7 @@ def paths(
     note: str = "",
     *,
     until: float = 1.0,
-    lines: int = 60,
+    lines: int = 30,
     extent: Extent = 3.0,
 ) -> Html:
     """Paths shaped (n, times, 2) on even times from 0 to 1: trails, and dots at time `until`."""
@@ -102,8 +102,8 @@ def paths(
     figure, axes = _square(_box(extent), X, board=True, side=3.2)
     trails = LineCollection(list(every[:lines, : now + 1]), colors=colour(method), linewidths=0.8)
     axes.add_collection(trails, autolim=False)
-    axes.plot(*every[:, now].T, ".", color=colour(method), markersize=2, markeredgewidth=0)
-    axes.plot(*every[:lines, 0].T, "o", color=INK, markersize=3, fillstyle="none", mew=0.6)
+    axes.plot(*every[:, now].T, ".", color=colour(method), markersize=2, mew=0, alpha=0.5)
+    axes.plot(*every[:lines, 0].T, "o", color=INK, markersize=4.5, fillstyle="none", mew=0.9)
     axes.plot(*every[:lines, now].T, "o", color=colour(method), markersize=3)
     return page.show(figure, title, note)
 
@@ -111,13 +111,13 @@ def paths(
 def velocities(
     points: ArrayLike, method: str, title: str, note: str = "", *, at: float, extent: Extent = 3.0
 ) -> Html:
-    """The velocity at time `at` of paths shaped (n, times, 2), as the move in a quarter unit."""
+    """The velocity at time `at` of paths shaped (n, times, 2), as the move in a tenth of a unit."""
     every, now = _moment(points, at)
     speeds = np.gradient(every, 1 / (every.shape[1] - 1), axis=1)[:, now]
     figure, axes = _square(_box(extent), X, board=True, side=3.2)
     axes.quiver(
         *every[:, now].T, *speeds.T,
-        color=colour(method), angles="xy", scale_units="xy", scale=4, width=0.005,
+        color=colour(method), angles="xy", scale_units="xy", scale=10, width=0.005,
     )  # fmt: skip
     return page.show(figure, title, note)
 
@@ -162,7 +162,7 @@ def _square(
 ) -> tuple[Figure, Axes]:
     # Placed by hand: a layout engine would draw each of these many panels twice.
     figure = Figure(figsize=(side, side))
-    margin = 0.48 / side
+    margin = 0.5 / side
     axes = page.style(figure.add_axes((margin, margin, 0.97 - margin, 0.97 - margin)))
     axes.set(xlim=box[:2], ylim=box[2:])
     for axis, label in zip((axes.xaxis, axes.yaxis), labels, strict=True):

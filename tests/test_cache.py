@@ -1,0 +1,171 @@
+import errno
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import flowlib
+from flowlib import cache, fingerprint, flows, storage, targets
+from flowlib.cache import cached
+from flowlib.fitting import loop
+
+KEY = jax.random.key(0)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOWLIB_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def entries(folder):
+    return sorted(folder.glob("results/*"))
+
+
+def noise(tag, size=4):
+    """Another answer at each call, so that two equal answers prove a hit."""
+    return np.frombuffer(os.urandom(size), np.uint8)
+
+
+def test_the_same_call_is_read_back_with_its_time_and_another_is_computed():
+    first, seconds = cache.timed(noise)("a", 16)
+    again, same = cache.timed(noise)("a", 16)
+    assert (again == first).all() and same == seconds > 0
+    assert (cached(noise)("b", 16) != first).any()
+
+
+def test_values_keep_their_structure_and_precision():
+    def make():
+        fit = flowlib.Fit(flows.Affine([1e9 + 0.5], 2.0), np.array([1.0, np.nan]), stages=(0, 5))
+        return {("a", 1): [fit, None], "x": (np.float32(2), np.inf, jax.numpy.arange(3))}
+
+    for found in (cached(make)(), cached(make)()):
+        (fit, nothing), (scalar, infinite, array) = found["a", 1], found["x"]
+        assert fit.flow.shift[0] == 1e9 + 0.5 and fit.stages == (0, 5) and nothing is None
+        np.testing.assert_array_equal(fit.losses, [1.0, np.nan])
+        assert (type(scalar), infinite, type(array)) == (np.float32, np.inf, np.ndarray)
+
+
+def test_a_stored_result_is_the_real_one_and_can_be_extended(folder):
+    target, options = targets.crescent(), {"num_samples": 50, "num_warmup": 50}
+    real = flowlib.nuts(KEY, target, progress_bar=False, **options)
+    cached(flowlib.nuts)(KEY, target, progress_bar=False, **options)
+    stored = cached(flowlib.nuts)(KEY, targets.crescent(), **options)
+    assert len(entries(folder)) == 1
+    assert str(stored) == str(real) and stored.problems == real.problems
+    longer, expected = (result.extend(KEY, 10, progress_bar=False) for result in (stored, real))
+    np.testing.assert_array_equal(longer.samples["x"], expected.samples["x"])
+
+
+def test_a_change_to_flowlib_is_a_miss(monkeypatch):
+    first = cached(noise)("a", 16)
+    monkeypatch.setattr(fingerprint, "CODE", "edited")
+    assert (cached(noise)("a", 16) != first).any()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[:-3], lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b"x" * 99],
+    ids=["empty", "cut short", "one bit", "foreign"],
+)
+def test_a_damaged_entry_is_computed_again_and_repaired(folder, damage):
+    first = cached(noise)("a", 16)
+    (entry,) = entries(folder)
+    entry.write_bytes(damage(entry.read_bytes()))
+    second = cached(noise)("a", 16)
+    assert (second != first).sum() > 4
+    assert (cached(noise)("a", 16) == second).all()
+
+
+def test_a_read_only_disk_serves_what_it_has_and_computes_the_rest(folder, monkeypatch):
+    first = cached(noise)("a", 16)
+
+    def refuse(*args):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(storage, "write_atomically", refuse)
+    monkeypatch.setattr(os, "utime", refuse)
+    assert (cached(noise)("a", 16) == first).all()
+    assert cached(noise)("b", 16).shape == (16,)
+    assert len(entries(folder)) == 1
+
+
+def test_a_folder_that_cannot_be_made_is_no_fault(folder):
+    folder.write_text("a file is in the way")
+    cache.keep_compilations()
+    assert cached(noise)("a").shape == (4,)
+
+
+def test_past_the_limit_the_least_recently_used_goes_and_other_files_stay(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 45_000)
+    values = {tag: cached(noise)(tag, 10_000) for tag in "a"}
+    (oldest,) = entries(folder)
+    for tag in "bcd":
+        values[tag] = cached(noise)(tag, 10_000)
+    for entry in entries(folder):
+        os.utime(entry, (1, 1) if entry == oldest else (2, 2))
+    (own := folder / "results" / "notes.txt").write_bytes(bytes(99_000))
+    os.utime(own, (0, 0))
+    cached(noise)("a", 10_000)  # a use, which makes it the newest
+    cached(noise)("e", 10_000)
+    assert own.exists() and oldest.exists() and len(entries(folder)) == 5
+
+
+def test_a_value_too_large_for_the_cache_is_only_returned(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 1000)
+    assert cached(noise)("a", 900).size == 900
+    assert not entries(folder)
+
+
+def test_four_threads_that_ask_at_once_share_one_computation():
+    gate = threading.Barrier(4)
+
+    def ask(_):
+        gate.wait()
+        return cached(noise)("a", 4_000_000).tobytes()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(ask, range(4)))) == 1
+
+
+def test_a_failed_call_stores_nothing(folder):
+    def diverge():
+        raise loop.TrainingDiverged("no")
+
+    with pytest.raises(loop.TrainingDiverged):
+        cached(diverge)()
+    assert not entries(folder)
+
+
+def test_what_cannot_be_keyed_or_held_is_refused_by_name():
+    with pytest.raises(TypeError, match="cannot tell when a lock has changed"):
+        cached(noise)(threading.Lock())
+    with pytest.raises(TypeError, match="cannot hold a set"):
+        cached(lambda: {1})()
+    with pytest.raises(TypeError, match="only if it is an argument"):
+        cached(targets.crescent)()
+
+
+def test_another_process_finds_the_results_and_the_compilations(folder):
+    script = """
+import os, jax, numpy as np, numpyro, numpyro.distributions as dist, flowlib
+from flowlib import cache
+cache.keep_compilations()
+def model(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Beta(1.0, 2.0))), obs=y)
+def process(key, target, names):
+    return os.getpid(), target.log_density(np.ones(1))
+target = flowlib.Target.from_numpyro(model, (np.ones(3),))
+print(cache.cached(process)(jax.random.key(0), target, {"a", "b", "c"}))
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in range(2)
+    )
+    assert first == second
+    assert any(folder.glob("compiled/*-cache"))  # the pattern that the size limit looks for
