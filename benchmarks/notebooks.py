@@ -1,0 +1,196 @@
+"""The first three notebooks against the textbook recipes: time, memory and quality of fit.
+
+    python -m benchmarks.notebooks [--smoke] [--table] [row ...]
+
+Every time here is of a whole process, imports included. A notebook is run from an empty cache
+and then again. The tables hold every row stored so far, here and by `benchmarks.textbook`.
+"""
+
+import argparse
+import runpy
+import statistics
+import tempfile
+import time
+from types import SimpleNamespace
+from typing import Any
+
+from benchmarks import stored
+
+NOTEBOOKS = ("checkerboard", "neutra", "crescent")
+# neutra_40 is for quality alone: the textbook fits its guides at s = 40, not the default 20.
+ROWS = (*NOTEBOOKS, "neutra_40", "matching", "neutra_matching")
+RECIPES = ("matching", "neutra_matching", "bnaf", "crescent", "iaf", "neutra_iaf")
+SMOKE = {
+    "checkerboard": {"steps": 100, "depth": 2, "width": 32, "batch": 256, "rate": 0.02, "seed": 0},
+    "neutra": {
+        "matching_steps": 100, "seeds": 1, "iaf_depths": [2], "iaf_steps": 100, "iaf_rate": 0.01,
+        "chains": 2, "warmup": 20, "length": 110, "tree_depth": 3,
+    },
+    "crescent": {"steps": 100, "particles": 16, "rate": 0.01, "families": ["BNAF"], "seeds": 1},
+}  # fmt: skip
+
+
+def notebook(row: str, smoke: bool) -> dict[str, Any]:
+    """Run a notebook, and read the quality of its fits from its own variables."""
+    name = row.removesuffix("_40")
+    controls = (SMOKE[name] if smoke else {}) | (
+        {} if row == name else {"sharpness": 40, "seed": 0}
+    )
+    app = runpy.run_path(str(stored.ROOT / "notebooks" / f"{name}.py"))["app"]
+    _, found = app.run(defs={k: SimpleNamespace(value=v) for k, v in controls.items()})
+    if name == "checkerboard":
+        return found["score"]._asdict()
+    if name == "crescent":
+        return {"kl": {found["names"][setting]: list(kl) for setting, kl in found["kls"].items()}}
+
+    def judged(runs: Any) -> list[dict[str, Any]]:
+        board, sharpness = found["scores"].board, found["sharpness"].value
+        return [board(run.draws, sharpness)._asdict() | {"kl": run.loss} for run in runs]
+
+    return {
+        "bnaf": judged(found["annealed"]),
+        "iaf": judged(run for runs in found["iafs"].values() for run in runs),
+        "neutra_iaf": found["marks"]["NeuTra, best IAF"]._asdict(),
+        "neutra_matching": found["right_score"]._asdict() | {"ess": found["right"].ess},
+    }
+
+
+def matching(seed: int, smoke: bool) -> dict[str, Any]:
+    """`fit_flow_matching` with its defaults on the hard board, and 40,000 draws from it."""
+    from flowlib import scores
+
+    _, flow, key = _matched(None, seed, smoke)
+    return scores.board(flow.sample(key, 100 if smoke else 40_000), None, bins=16)._asdict()
+
+
+def neutra_matching(seed: int, smoke: bool) -> dict[str, Any]:
+    """`neutra` through such a flow at s = 20, for 100,000 draws or 60 s."""
+    began = time.perf_counter()
+    import jax
+
+    import flowlib
+    from flowlib import scores
+
+    board, flow, key = _matched(20.0, seed, smoke)
+    fitted, size = time.perf_counter(), 20 if smoke else 200
+    options = {"num_warmup": 10, "max_tree_depth": 3} if smoke else {}
+    result = flowlib.neutra(key, board, flow, num_samples=size, progress_bar=False, **options)
+    sampling, reached = time.perf_counter(), None
+    while not smoke and time.perf_counter() - sampling < 60:
+        if reached is None and result.min_ess >= 400:
+            reached = time.perf_counter() - began
+        if (have := result.unconstrained.shape[1]) >= 25_000:
+            break
+        result = result.extend(jax.random.fold_in(key, have), size, progress_bar=False)
+    score = scores.board(result.samples["x"], 20.0)
+    right = abs(score.mass - score.exact_mass) < 4 * score.mass_error and score.cells_found == 8
+    return {"ess": result.min_ess * right, "seconds": time.perf_counter() - fitted, "400": reached}
+
+
+def _matched(sharpness: float | None, seed: int, smoke: bool) -> tuple[Any, Any, Any]:
+    import jax
+
+    import flowlib
+
+    keys, board = jax.random.split(jax.random.key(seed), 3), flowlib.targets.checkerboard(sharpness)
+    options = {"num_steps": 20, "hidden": (8,)} if smoke else {}
+    draws = board.sample(keys[0], 100_000)
+    fit = flowlib.fit_flow_matching(keys[1], draws, progress_bar=False, **options)
+    return board, fit.flow, keys[2]
+
+
+def measure(row: str, smoke: bool) -> Any:
+    here = "benchmarks.notebooks"
+    if row in ("matching", "neutra_matching"):
+        return [stored.in_process(here, row, seed, smoke) for seed in range(1 if smoke else 3)]
+    with tempfile.TemporaryDirectory() as cache:
+        runs = ("cold", "warm") if row in NOTEBOOKS else ("cold",)
+        variables = {"FLOWLIB_CACHE_DIR": cache, "TQDM_DISABLE": "1"}
+        return {run: stored.in_process(here, "notebook", row, smoke, **variables) for run in runs}
+
+
+def print_times(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    lines = []
+    for name in NOTEBOOKS:
+        if ours[name]:
+            cold, warm = (ours[name][run] for run in ("cold", "warm"))
+            times = cold["process"], cold["cpu"], warm["process"], warm["process"] / cold["process"]
+            lines.append([name, *times, cold["gigabytes"]])
+    stored.print_table(["notebook", "cold s", "cold CPU s", "warm s", "warm / cold", "GB"], lines)
+    work = []
+    if len(lines) == len(NOTEBOOKS):
+        total = sum(found["seconds"] for found in theirs.values()) if all(theirs.values()) else None
+        work.append(["the three notebooks, cold: seconds", sum(line[1] for line in lines), total])
+    fit, run = theirs["matching"], theirs["neutra_matching"]
+    if ours["matching"]:
+        seconds = _median(ours["matching"], "process")
+        work.append(["`fit_flow_matching`: seconds", seconds, _get(fit, "seconds")])
+    if seeds := ours["neutra_matching"]:
+        what = "`neutra` through it: effective draws a second"
+        alone, whole = ([s["ess"] / s[span] for s in seeds] for span in ("seconds", "process"))
+        with_fit = fit and run and run["ess"] / (run["seconds"] + fit["seconds"])
+        slowest = None if any(s["400"] is None for s in seeds) else _median(seeds, "400")
+        work += [
+            [what, statistics.median(alone), run and run["ess"] / run["seconds"]],
+            [f"{what}, with the fit", statistics.median(whole), with_fit],
+            ["`neutra` through it: seconds to 400 effective draws, with the fit", slowest, None],
+        ]
+    stored.print_table(
+        ["work", "flowlib", "textbook", "ratio"],
+        ([what, a, b, a / b if a and b else None] for what, a, b in work),
+    )
+
+
+def print_quality(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    """Each line compares like with like. Where there are several fits, it gives their median."""
+    lines = []
+
+    def compare(what: str, mine: Any, other: Any, *names: str) -> None:
+        for name in names if mine else ():
+            lines.append([what, name.replace("_", " "), _median(mine, name), _median(other, name)])
+
+    board, soft, sharp, crescent = (
+        _get(ours[row], "cold") for row in ("checkerboard", "neutra", "neutra_40", "crescent")
+    )
+    shape, fitted = ("cells_found", "total_variation"), ("mass", "total_variation")
+    compare("flow matching, in the notebook", board, theirs["matching"], *fitted)
+    compare("`fit_flow_matching`", ours["matching"], theirs["matching"], *fitted)
+    through = _get(soft, "neutra_matching"), theirs["neutra_matching"]
+    compare("its NeuTra, s = 20 (exact mass 0.869)", *through, *fitted, "ess")
+    compare("annealed BNAF, s = 40", _get(sharp, "bnaf"), theirs["bnaf"], *shape, "kl")
+    compare("IAF, s = 40", _get(sharp, "iaf"), _get(theirs["iaf"], "fits"), *shape, "kl")
+    compare("its NeuTra", _get(sharp, "neutra_iaf"), theirs["neutra_iaf"], *shape)
+    for name, kls in (_get(crescent, "kl") or {}).items():
+        other = _get(_get(theirs["crescent"], "fits"), name)
+        compare(f"crescent, {name}", [{"kl": kl} for kl in kls], other, "kl")
+    stored.print_table(["fit", "score", "flowlib", "textbook"], lines)
+
+
+def _get(figures: Any, name: str) -> Any:
+    return figures.get(name) if figures else None
+
+
+def _median(fits: Any, name: str) -> Any:
+    if not fits:
+        return None
+    return statistics.median(fit[name] for fit in fits) if isinstance(fits, list) else fits[name]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure the notebooks and store each row.")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
+    parser.add_argument("--smoke", action="store_true", help="tiny sizes; by default one row")
+    parser.add_argument("--table", action="store_true", help="only print what is stored")
+    given = parser.parse_args()
+    if unknown := set(given.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()}")
+    for row in () if given.table else given.rows or (["matching"] if given.smoke else ROWS):
+        stored.write(f"notebooks_{row}", measure(row, given.smoke), given.smoke)
+    ours = {row: stored.read(f"notebooks_{row}", given.smoke) for row in ROWS}
+    theirs = {row: stored.read(f"textbook_{row}", given.smoke) for row in RECIPES}
+    print_times(ours, theirs)
+    print_quality(ours, theirs)
+
+
+if __name__ == "__main__":
+    main()
