@@ -140,15 +140,17 @@ def latencies(page: Any, rounds: int, moves: int) -> dict[str, float]:
     return {name: float(np.median(times)) for name, times in found.items()}
 
 
-def export_errors(page: Any, flow: flows.Flow) -> np.ndarray:
-    """The distance of the exported x from the flow's own, as a share of the panel's width."""
+def export_errors(page: Any, flow: flows.Flow) -> list[float]:
+    """As shares of a panel's width, the worst gaps: x from Φ(z), and z from the pointer."""
     wanted = np.random.default_rng(0).standard_normal((4000, 2))
     page.locator("[data-space=z] .fv-plot").hover()
     page.mouse.down()
-    places = (wanted[np.linalg.norm(wanted, axis=1) <= 3] / _window(page, "z")[1]).tolist()
+    wanted = wanted[np.linalg.norm(wanted, axis=1) <= 3]
+    places = (wanted / _window(page, "z")[1]).tolist()
     z, x = np.array(page.locator(".flowlib-viewer").evaluate(SWEEP, places)).transpose(1, 0, 2)
     with jax.enable_x64(True):
-        return np.linalg.norm(x - np.asarray(flow.forward(z)), axis=1) / np.ptp(_window(page, "x"))
+        gaps = {"x": x - np.asarray(flow.forward(z)), "z": z - wanted}
+    return [np.linalg.norm(gaps[k], axis=1).max() / np.ptp(_window(page, k)) for k in "xz"]
 
 
 def run(name: str, smoke: bool) -> str:
@@ -167,7 +169,7 @@ def run(name: str, smoke: bool) -> str:
         errors = ["–", "–"]
         if flow.dim == 2 and not smoke:
             page.goto(export_site(Path(folder), [NOTEBOOK]).with_stem(NOTEBOOK.stem).as_uri())
-            errors = [f"{q:.2%}" for q in np.quantile(export_errors(page, flow), [0.99, 1])]
+            errors = [f"{gap:.2%}" for gap in export_errors(page, flow)]
     return f"| {' | '.join([name, *cells, *errors])} |"
 
 
@@ -178,7 +180,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(unknown)}")
-    print("| row | echo | z / echo | x / echo | export error, 99% | export error, worst |")
+    print("| row | echo | z / echo | x / echo | export: x from Φ(z) | export: z from pointer |")
     print("|---|---|---|---|---|---|")
     for name in options.rows or (["affine"] if options.smoke else ROWS):
         print(run(name, options.smoke), flush=True)

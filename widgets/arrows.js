@@ -1,32 +1,54 @@
 // Labelled arrows that stay readable whatever their size and however they crowd.
 
-import { clamp, svg } from "./dom.js";
+import { clamp, svg, update } from "./dom.js";
 
 /** An arrow's length, as a share of the panel's width: equal steps from size 0.1 to 100. */
 const arrowLength = (size) => 0.085 * Math.log10(1 + Math.min(size, 300) / 0.0125);
 
-/** SVG for arrows `{ name, label, from, vector }` in a panel of this many pixels. */
-export function drawArrows(arrows, width, height) {
-  const shown = arrows
-    .map(({ vector: [a, b], ...arrow }) => {
-      const length = Number.isFinite(a + b) ? width * arrowLength(Math.hypot(a, b)) : 0;
-      return { ...arrow, length, angle: Math.atan2(-b, a) };
-    })
-    .filter(({ length }) => length > 9); // any shorter is hidden by the handle
-  const taken = shown.flatMap((arrow) =>
-    [0, 0.25, 0.5, 0.75, 0.97].map((share) => ({ ...along(arrow, share), wide: 4, high: 4 })),
-  );
-  const shafts = shown.map(({ name, from, length, angle }) => {
-    const d = `M0,0H${length - 8}M${length},0l-10,-4.2l2,4.2l-2,4.2z`;
-    const transform = `translate(${from}) rotate(${(angle * 180) / Math.PI})`;
-    const attributes = { class: `fv-arrow fv-${name}`, "data-arrow": name, transform };
-    return svg("g", attributes, svg("path", { class: "fv-halo", d }), svg("path", { d }));
-  });
-  const labels = shown.map((arrow) => {
-    const { x, y } = findRoom(arrow, taken, width, height);
-    return svg("text", { class: `fv-label fv-${arrow.name}`, x, y }, arrow.label);
-  });
-  return [...shafts, ...labels];
+export class Arrows {
+  /** `labels` maps each arrow's name to its label. */
+  constructor(labels) {
+    this.parts = Object.entries(labels).map(([name, label]) => ({
+      name,
+      label,
+      shaft: svg("path", { class: `fv-arrow fv-${name}`, "data-arrow": name }),
+      halo: svg("path", { class: "fv-halo" }),
+      text: svg("text", { class: `fv-label fv-${name}`, visibility: "hidden" }, label),
+    }));
+    const shafts = this.parts.flatMap(({ halo, shaft }) => [halo, shaft]);
+    this.element = svg("g", {}, ...shafts, ...this.parts.map(({ text }) => text));
+  }
+
+  /** Draw each arrow as `place(name, row)` gives it, `{ from, vector }`, in a panel this large. */
+  draw(place, width, height) {
+    const arrows = this.parts.map((part, row) => {
+      const { from, vector } = place(part.name, row);
+      const [size, angle] = [Math.hypot(...vector), Math.atan2(-vector[1], vector[0])];
+      const length = Number.isFinite(size) ? width * arrowLength(size) : 0;
+      return { ...part, from, length, angle, shown: length > 9 }; // or the handle hides it
+    });
+    const taken = arrows
+      .filter(({ shown }) => shown)
+      .flatMap((arrow) => [0, 0.25, 0.5, 0.75, 0.97].map((share) => along(arrow, share)))
+      .map((point) => ({ ...point, wide: 4, high: 4 }));
+    for (const arrow of arrows) {
+      const d = arrow.shown ? outline(arrow) : "";
+      for (const path of [arrow.halo, arrow.shaft]) update(path, { d });
+      update(arrow.text, { visibility: arrow.shown ? "visible" : "hidden" });
+      if (!arrow.shown) continue;
+      const { x, y } = findRoom(arrow, taken, width, height);
+      update(arrow.text, { transform: `translate(${Math.round(x)},${Math.round(y)})` });
+    }
+  }
+}
+
+function outline({ from, length, angle }) {
+  const [c, s] = [Math.cos(angle), Math.sin(angle)];
+  const at = (back, side) => [
+    from[0] + (length - back) * c - side * s,
+    from[1] + (length - back) * s + side * c,
+  ];
+  return `M${from}L${at(8, 0)}M${at(0, 0)}L${at(10, -4.2)}L${at(8, 0)}L${at(10, 4.2)}z`;
 }
 
 function along({ from, length, angle }, share) {

@@ -1,6 +1,6 @@
 // Everything around the panels: the choices above them, and the readout and HMC controls below.
 
-import { format, html } from "./dom.js";
+import { format, html, say } from "./dom.js";
 
 export const ARROWS = {
   score: { label: "∇ log p̃", meaning: "the target's score, in x" },
@@ -68,14 +68,16 @@ export class Readout {
       const symbol = html("span", { class: "fv-symbol" }, swatch(name), label);
       const about = html("span", { class: "fv-meaning" }, meaning);
       const heading = html("span", { role: "rowheader" }, symbol, about);
-      this.rows[name] = { cells, row: html("div", { role: "row", "data-row": name }, heading, ...cells) };
-      return this.rows[name].row;
+      const row = html("div", { role: "row", "data-row": name }, heading, ...cells);
+      this.rows[name] = { cells, row };
+      return row;
     });
     const headings = ["", "across", "up", "size"].map((text) =>
       html("span", { role: "columnheader", class: "fv-number" }, text),
     );
-    this.scalars = headings[0];
-    this.scalars.className = "fv-scalars";
+    this.scalars = [html("span"), html("span")];
+    headings[0].className = "fv-scalars";
+    headings[0].append(...this.scalars);
     const top = html("div", { role: "row" }, ...headings);
     const table = { class: "fv-readout", role: "table", "aria-label": "Values at the point" };
     this.element = html("div", table, top, ...lines);
@@ -86,13 +88,11 @@ export class Readout {
       const vector = reading[name];
       const step = (k) => name in POINTS && scene[name].half[k] / 1000;
       row.dataset.value = vector.join(" ");
-      vector.forEach((value, k) => (cells[k].textContent = format(value, step(k))));
-      cells[2].textContent = name in ARROWS ? format(Math.hypot(...vector)) : "";
+      vector.forEach((value, k) => say(cells[k], format(value, step(k))));
+      if (name in ARROWS) say(cells[2], format(Math.hypot(...vector)));
     }
-    this.scalars.replaceChildren(
-      html("span", {}, `log p̃ = ${format(reading.logDensity, 0.01)}`),
-      html("span", {}, `log |det J| = ${format(reading.logDet, 0.01)}`),
-    );
+    say(this.scalars[0], `log p̃ = ${format(reading.logDensity, 0.01)}`);
+    say(this.scalars[1], `log |det J| = ${format(reading.logDet, 0.01)}`);
   }
 }
 
@@ -133,7 +133,7 @@ export class Launcher {
     this.element = html("fieldset", { class: "fv-launcher", "aria-label": "HMC" }, ...parts);
     this.element.disabled = !live;
     this.hint = live
-      ? "Follow one trajectory through the flow and one without it, from the same point and momentum."
+      ? "Follow a trajectory with the flow and one without, from the same point and momentum."
       : "HMC needs a running kernel. Open this notebook with marimo to launch a trajectory.";
     this.show({});
   }
@@ -145,7 +145,9 @@ export class Launcher {
   show(trajectories) {
     const lines = Object.entries(trajectories).map(([name, { energyError, diverged, z }]) => {
       const chance = Math.round(100 * Math.min(1, Math.exp(-energyError)));
-      const verdict = diverged ? `diverged at step ${z.length - 1}` : `acceptance probability ${chance}%`;
+      const verdict = diverged
+        ? `diverged at step ${z.length - 1}`
+        : `acceptance probability ${chance}%`;
       return html(
         "div",
         { "data-outcome": name, "data-value": energyError },

@@ -9,9 +9,22 @@ export function svg(tag, attributes = {}, ...children) {
 }
 
 function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  update(element, attributes);
   element.append(...children.filter(Boolean));
   return element;
+}
+
+// What changes in a drag is changed in place: new elements would need styling on every move.
+export function update(element, attributes) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (element.getAttribute(name) !== String(value)) element.setAttribute(name, value);
+  }
+}
+
+export function say(element, text) {
+  if (element.textContent === text) return;
+  if (text && element.firstChild) element.firstChild.data = text;
+  else element.textContent = text;
 }
 
 export const clamp = (value, low, high) => Math.min(Math.max(value, low), high);

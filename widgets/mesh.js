@@ -4,6 +4,8 @@ import { clamp, unpack } from "./dom.js";
 
 // The columns of the base panel's mesh.
 const [LOG_PULLBACK, IMAGE, LOG_DET, SCORE] = [0, 1, 3, 4];
+const TEAR = 0.025; // in a panel that is 2 wide
+const FINE = 8; // lattice steps, about a pixel: only a cell beside a tear is split so far
 
 /** Rows of values on quadtrees over [−1, 1]². A mesh of one dimension has only v = −1. */
 export class Mesh {
@@ -20,12 +22,12 @@ export class Mesh {
     const grow = (i, j, size) => {
       const row = (a, b) => rows.get((i + a * size) * 65536 + j + b * size);
       const inner = [row(0.5, 0.5), row(0.5, 0), row(0, 0.5), row(1, 0.5), row(0.5, 1)];
-      if (size === 1 || inner.includes(undefined)) {
-        return { i, j, size, corners: [row(0, 0), row(1, 0), row(0, 1), row(1, 1)] };
-      }
+      const corners = [row(0, 0), row(1, 0), row(0, 1), row(1, 1)];
+      if (size === 1 || inner.includes(undefined)) return { i, j, size, corners };
       const half = size / 2;
       const quarters = [0, 1, 2, 3].map((k) => grow(i + (k & 1) * half, j + (k >> 1) * half, half));
-      return { i, j, size, quarters };
+      for (const quarter of quarters) quarter.siblings = quarters;
+      return { i, j, size, corners, quarters };
     };
     const size = side / cells;
     this.roots = Array.from({ length: line ? cells : cells * cells }, (_, k) =>
@@ -61,6 +63,28 @@ export class Mesh {
   /** Where the flow takes a position in the base panel, as a position in the target's. */
   image(u, v) {
     return [this.at(u, v, IMAGE), this.at(u, v, IMAGE + 1)];
+  }
+
+  /**
+   * (u, v) itself, or the nearest node if the flow tears within its cell, as between far modes.
+   * Interpolating across a tear would give an x that the flow almost never takes.
+   */
+  trusted(u, v) {
+    const [i, j] = [this.lattice(u), this.line ? 0 : this.lattice(v)];
+    const cell = this.leaf(i, j);
+    const unit = (steps) => (2 * steps) / this.side - 1;
+    const torn = [IMAGE, IMAGE + 1].some((column) => {
+      const read = ({ corners }) => corners.map((row) => this.values[row + column]);
+      const patch = cell.siblings.map(read); // a straight patch has equal steps along each line
+      const bends = [[0, 1, 1], [2, 3, 1], [0, 2, 2], [1, 3, 2]].flatMap(([a, b, step]) =>
+        [0, 3 - step].map((k) => patch[a][k] - 2 * patch[b][k] + patch[b][k + step]),
+      );
+      return bends.some((bend) => Math.abs(bend) > TEAR);
+    });
+    if (!torn && cell.size > FINE) return [u, v];
+    // Just inside the cell, since a larger neighbour does not have that node.
+    const nearest = (at, low) => unit(low + (at - low < cell.size / 2 ? 1e-7 : cell.size - 1e-7));
+    return [nearest(i, cell.i), this.line ? 0 : nearest(j, cell.j)];
   }
 
   /** The position whose image is nearest to (u, v): the best node, then Newton's method. */
@@ -108,7 +132,7 @@ export function interpolate(scene, mesh, space, at) {
   const [reach, { centre, half }] = [scene.z.half[0], scene.x];
   const [u, v] =
     space === "z"
-      ? at.map((z) => clamp(z / reach, -1, 1))
+      ? mesh.trusted(...at.map((z) => clamp(z / reach, -1, 1)))
       : mesh.preimage(...at.map((x, k) => (x - centre[k]) / half[k]));
   const gradient = (column) => mesh.slope(u, v, column).map((slope) => slope / reach);
   const [image, logDet, volume] = [mesh.image(u, v), mesh.at(u, v, LOG_DET), gradient(LOG_DET)];

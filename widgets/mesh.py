@@ -53,10 +53,11 @@ def sample(
         if roughness is not None:
             score = np.fmax(score, roughness(patches, 2 * (cells[:, :2].T + halves).T / SIDE - 1))
         rough = (score > 1) & (halves > 1)
+        # Urgency is capped, or one tear would take the whole budget before the next got any.
         for quarter in quarters:
             corners = cells[rough, :2] + quarter * halves[rough, None]
             waiting = np.concatenate([waiting, np.column_stack([corners, halves[rough]])])
-            urgency = np.concatenate([urgency, score[rough]])
+            urgency = np.concatenate([urgency, (np.minimum(score, 4) * halves)[rough]])
         now, later = np.split(np.argsort(-urgency), [np.clip((budget - len(keys)) // 5, 0, ROUND)])
         cells, waiting, urgency = waiting[now], waiting[later], urgency[later]
 

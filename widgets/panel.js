@@ -1,20 +1,21 @@
 // One panel: its axes, its handle, and the arrows and paths that follow the handle.
 
-import { drawArrows } from "./arrows.js";
+import { Arrows } from "./arrows.js";
 import { BASELINE, paint } from "./backdrop.js";
-import { clamp, format, html, isFinitePair, svg } from "./dom.js";
+import { clamp, format, html, isFinitePair, svg, update } from "./dom.js";
 
 const KEYS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowDown: [0, -1], ArrowUp: [0, 1] };
 
 export class Panel {
   /** `moved(at)` follows every move of the handle, and `released()` the end of a drag. */
-  constructor(space, title, { moved, released }) {
+  constructor(space, title, labels, { moved, released }) {
     Object.assign(this, { space, moved, released, width: 0, height: 0, held: false });
     this.canvas = html("canvas");
     this.axes = svg("g", { class: "fv-axes" });
     this.paths = svg("g");
-    this.local = svg("g");
-    this.arrows = svg("g");
+    const local = ["ellipse", "time", "time-start"].map((n) => svg("path", { class: `fv-${n}` }));
+    [this.ellipse, this.time, this.timeStart] = local;
+    this.arrows = new Arrows(labels);
     this.handle = html("div", {
       class: "fv-handle",
       tabindex: 0,
@@ -26,8 +27,9 @@ export class Panel {
       "div",
       { class: "fv-plot" },
       this.canvas,
-      svg("svg", { class: "fv-clipped", "aria-hidden": true }, this.local, this.paths),
-      svg("svg", { "aria-hidden": true }, this.axes, this.arrows),
+      svg("svg", { "aria-hidden": true }, this.axes),
+      svg("svg", { class: "fv-clipped", "aria-hidden": true }, ...local, this.paths),
+      svg("svg", { "aria-hidden": true }, this.arrows.element),
       this.handle,
     );
     this.subtitle = html("span");
@@ -110,16 +112,15 @@ export class Panel {
     const units = at.map((value, k) => (value - centre[k]) / half[k]);
     this.outside = !units.every((u) => Math.abs(u) <= 1 + 1e-9);
     this.shown = units.map((u, k) => (k && this.line ? BASELINE : clamp(u || 0, -1, 1)));
-    this.handle.style.left = `${50 * (1 + this.shown[0])}%`;
-    this.handle.style.top = `${50 * (1 - this.shown[1])}%`;
+    this.handle.style.transform = `translate(${this.pixel(this.shown).join("px,")}px)`;
     this.handle.classList.toggle("fv-outside", this.outside);
-    const spoken = names.map((name, k) => `${name} = ${format(at[k], half[k] / 100)}`).join(", ");
-    const [valuemin, valuemax] = [centre[0] - half[0], centre[0] + half[0]];
-    const valuenow = centre[0] + half[0] * this.shown[0];
-    for (const [name, value] of Object.entries({ valuemin, valuemax, valuenow })) {
-      this.handle.setAttribute(`aria-${name}`, value);
-    }
-    this.handle.setAttribute("aria-valuetext", spoken);
+    const spoken = names.map((name, k) => `${name} = ${format(at[k], half[k] / 100)}`);
+    update(this.handle, {
+      "aria-valuemin": centre[0] - half[0],
+      "aria-valuemax": centre[0] + half[0],
+      "aria-valuenow": centre[0] + half[0] * this.shown[0],
+      "aria-valuetext": spoken.join(", "),
+    });
   }
 
   /** Draw `matrix` applied to a small circle of the base, and a path through time if any. */
@@ -130,25 +131,21 @@ export class Panel {
       const [u, v] = matrix.map(([a, b], axis) => this.shown[axis] + (a * c + b * s) / half[axis]);
       return [u, this.line ? BASELINE + 0.3 * s : v];
     });
-    const shapes = this.outside ? [] : [svg("path", { class: "fv-ellipse", d: this.trace(ring) })];
-    if (path) {
-      const points = this.line ? unfold(path.toReversed()).reverse() : path;
-      shapes.push(svg("path", { class: "fv-time", d: this.trace(points) }));
-      shapes.push(svg("path", { class: "fv-time-start", d: this.dots(points.slice(0, 1)) }));
-    }
-    this.local.replaceChildren(...shapes);
+    const points = !path ? [] : this.line ? unfold(path.toReversed()).reverse() : path;
+    update(this.ellipse, { d: this.outside ? "" : this.trace(ring) });
+    update(this.time, { d: this.trace(points) });
+    update(this.timeStart, { d: this.dots(points.slice(0, 1)) });
   }
 
-  /** Draw gradients, each `{ name, label, vector }`, from the handle. */
-  setArrows(arrows) {
+  /** Draw this panel's gradients from the handle. Those that `reading` lacks are left out. */
+  setArrows(reading) {
     const [x, y] = this.pixel(this.shown);
-    const placed = arrows.map(({ vector, ...arrow }, row) => ({
-      ...arrow,
+    const place = (name, row) => ({
       // A gradient scales with its axis, which keeps it square to the contours on the screen.
-      vector: vector.map((g, k) => (g * this.plane.half[k]) / 3.5),
-      from: [x, y + (this.line ? 16 * (row + 1 - arrows.length) : 0)],
-    }));
-    this.arrows.replaceChildren(...drawArrows(placed, this.width, this.height));
+      vector: (reading[name] ?? [0, 0]).map((g, k) => (g * this.plane.half[k]) / 3.5),
+      from: [x, y + (this.line ? 16 * (row + 1 - this.arrows.parts.length) : 0)],
+    });
+    this.arrows.draw(place, this.width, this.height);
   }
 
   /** Draw HMC trajectories, given by name. */

@@ -165,7 +165,7 @@ class Scene:
 
 def pair(values: np.ndarray) -> np.ndarray:
     """Vectors of one or two components, as two."""
-    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, 2 - values.shape[-1])])
+    return values if values.shape[-1] == 2 else np.concatenate([values, np.zeros_like(values)], -1)
 
 
 def _window(groups: list[np.ndarray], axes: list[int]) -> Plane:

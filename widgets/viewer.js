@@ -1,15 +1,15 @@
 // The gradient viewer: where the point is, what is known about it, and who is told.
 
 import { ARROWS, Launcher, Readout, Toolbar } from "./controls.js";
-import { html, watchTheme } from "./dom.js";
+import { html, say, watchTheme } from "./dom.js";
 import { Link } from "./link.js";
 import { interpolate, Mesh } from "./mesh.js";
 import { Panel } from "./panel.js";
 
 const NOTES = {
-  live: "Drag either panel. Arrow lengths are logarithmic. The ellipse is the circle's image under J.",
+  live: "Drag either panel. Arrow lengths are logarithmic. J maps the circle to the ellipse.",
   busy: "Python is busy, so these values are interpolated until it answers.",
-  exported: "Drag either panel. This page has no kernel: values are interpolated from those computed at export.",
+  exported: "Drag either panel. With no kernel, values are interpolated from saved ones.",
 };
 
 class Viewer {
@@ -21,12 +21,15 @@ class Viewer {
       answered: (topic, reply) => this.answered(topic, reply),
       stalled: () => (this.link.owes("move") ? this.estimate() : this.report()),
     });
-    const panel = (space, title) =>
-      new Panel(space, title, {
+    const panel = (space, title, ...arrows) =>
+      new Panel(space, title, Object.fromEntries(arrows.map((a) => [a, ARROWS[a].label])), {
         moved: (at) => this.drag(space, at),
         released: () => this.settle(),
       });
-    this.panels = { z: panel("z", "Base, z"), x: panel("x", "Target, x = Φ(z)") };
+    this.panels = {
+      z: panel("z", "Base, z", "pulled", "volume", "sum"),
+      x: panel("x", "Target, x = Φ(z)", "score"),
+    };
     this.toolbar = new Toolbar({
       chose: (k, axis) => this.choose(k, axis),
       toggled: () => this.paint(),
@@ -107,8 +110,9 @@ class Viewer {
   move(space, at) {
     this.wanted = { space, at };
     if (this.live) this.link.ask("move", { kind: space, at, near: this.reading?.z ?? [0, 0] });
-    if (!this.live || !this.reading || this.link.overdue) this.estimate();
-    else this.draw();
+    if (!this.live || !this.reading || this.link.overdue) return this.estimate();
+    this.panels[space].setHandle(at); // at once; the rest is drawn with the answer
+    this.report();
   }
 
   estimate() {
@@ -195,15 +199,12 @@ class Viewer {
 
   draw() {
     const { reading, panels, wanted } = this;
-    // The handle under the pointer never waits for Python.
+    // An answer to an earlier move may not pull the handle back.
     const leads = panels[wanted.space].held || this.link.owes("move") || this.error;
     for (const [space, panel] of Object.entries(panels)) {
       panel.setHandle(leads && space === wanted.space ? wanted.at : reading[space]);
+      panel.setArrows(this.error ? {} : reading);
     }
-    const arrows = (...names) =>
-      this.error ? [] : names.map((name) => ({ name, ...ARROWS[name], vector: reading[name] }));
-    panels.z.setArrows(arrows("pulled", "volume", "sum"));
-    panels.x.setArrows(arrows("score"));
     panels.z.setLocal([[1, 0], [0, 1]]);
     panels.x.setLocal(reading.jacobian, this.toolbar.shows("time") && reading.path);
     this.report();
@@ -221,7 +222,7 @@ class Viewer {
     let state = reading?.exact ? "exact" : "interpolated";
     if (link.owes("move") && !link.overdue) state = "waiting";
     this.root.dataset.state = error ? "error" : state;
-    const say = (element, text) => element.textContent !== text && (element.textContent = text);
+    this.readout.element.classList.toggle("fv-stale", Boolean(error));
     const waiting = reading?.exact ? "Waiting for Python…" : NOTES.busy;
     say(this.note, !this.live ? NOTES.exported : link.overdue ? waiting : NOTES.live);
     say(this.problem, error ? `Python raised ${error}` : reading ? nonFinite(reading) : "");
@@ -231,7 +232,7 @@ class Viewer {
 /** A sentence on the first value that is not finite, or nothing. */
 function nonFinite(reading) {
   if (reading.logDensity === -Infinity) {
-    return "The log density is not finite here: the target is zero, so HMC has no gradient to follow.";
+    return "The log density is not finite here: the target is zero, and gives HMC no gradient.";
   }
   const suspects = {
     "x = Φ(z)": [...reading.z, ...reading.x],

@@ -244,11 +244,6 @@ def _jsonable(answer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _describe(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [""]
     # JAX wraps an error from a callback in a traceback, whose last line is the cause.
-    cause = (
-        lines[-1]
-        if any(line.startswith("Traceback") or "File " in line for line in lines)
-        else lines[0]
-    )
-    return f"{type(error).__name__}: {cause[:300]}"
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[-1 if 'Traceback' in str(error) else 0][:300]}"

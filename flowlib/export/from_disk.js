@@ -17,7 +17,8 @@ async function loadFromDisk(packed) {
   const css = sheets.map((name) => files[name].replaceAll("url(./", `url(${assets}`)).join("\n");
   add("style", { title: "marimo-custom", textContent: css });
 
-  const address = (name) => URL.createObjectURL(new Blob([files[name]], { type: "text/javascript" }));
+  const type = "text/javascript";
+  const address = (name) => URL.createObjectURL(new Blob([files[name]], { type }));
   const imports = Object.fromEntries(names(".js").map((name) => [`marimo/${name}`, address(name)]));
   add("script", { type: "importmap", textContent: JSON.stringify({ imports }) });
   if (document.readyState === "loading") {

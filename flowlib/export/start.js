@@ -10,5 +10,6 @@
     add("link", { rel: "stylesheet", href: `${folder}/assets/${name}` });
   }
   // Components copy the style sheets as they find them, so those must have arrived.
-  addEventListener("load", () => add("script", { type: "module", src: `${folder}/assets/${entry}` }));
+  const src = `${folder}/assets/${entry}`;
+  addEventListener("load", () => add("script", { type: "module", src }));
 })(document.currentScript.dataset);

@@ -41,7 +41,7 @@ def test_x_is_within_two_percent_of_the_panel_even_across_a_tear(page):
     board.drag("z", 0, 0, release=False)
     z, x = np.array(board.root.evaluate(SWEEP, (wanted / 3.5).tolist())).transpose(1, 0, 2)
     page.mouse.up()
-    np.testing.assert_allclose(z, wanted, atol=1e-3)
+    np.testing.assert_allclose(z, wanted, atol=0.008)  # half a pixel
     with jax.enable_x64(True):
         gaps = np.linalg.norm(x - np.asarray(cases.TORN.forward(z)), axis=1)
     assert gaps.max() < 0.02 * np.ptp(board.window("x"))

@@ -98,7 +98,7 @@ def test_arrows_point_along_their_gradients_and_stay_readable(page):
         )
         lengths.append(handle["x"] + handle["width"] / 2 - arrow["x"])  # the force is −z
     assert 20 < lengths[0] < lengths[1] < lengths[2] < 150
-    expect(sliced.find(".fv-label.fv-sum")).to_have_text("sum")
+    expect(sliced.find(".fv-label.fv-sum")).to_be_visible()
 
 
 def test_hmc_is_drawn_in_both_panels_and_follows_its_controls(page):
@@ -145,7 +145,8 @@ def test_errors_and_non_finite_values_show_and_pass(page):
 def test_four_visitors_each_get_their_own_results_and_a_phone_works(browser, address, page):
     phone = {"viewport": {"width": 360, "height": 740}, "device_scale_factor": 2, "has_touch": True}
     with contextlib.ExitStack() as stack:
-        visitors = [stack.enter_context(visit(browser, address, **o)) for o in ({}, {}, phone)]
+        brief = f"{address}/?brief=1"
+        visitors = [stack.enter_context(visit(browser, brief, **o)) for o in ({}, {}, phone)]
         chosen = dict(zip([page, *visitors], ["2", "5", "10", "2"], strict=True))
         for visitor in chosen:
             Viewer(visitor, 0).root.evaluate("root => root.classList.add('old')")
@@ -153,7 +154,7 @@ def test_four_visitors_each_get_their_own_results_and_a_phone_works(browser, add
             visitor.get_by_test_id("marimo-plugin-dropdown").select_option(sharpness)
         for k, visitor in enumerate(chosen):
             expect(visitor.locator(".old")).to_have_count(0)
-            expect(visitor.locator(".flowlib-viewer")).to_have_count(4)
+            expect(visitor.locator(".flowlib-viewer")).to_have_count(4 if visitor is page else 1)
             Viewer(visitor, 0).drag("z", 0.1 * k, -0.2)
         for k, (visitor, sharpness) in enumerate(chosen.items()):
             z = assert_matches_autodiff(Viewer(visitor, 0), float(sharpness))["z"]

@@ -47,6 +47,7 @@ def _(board, mo):
 
 @app.cell
 def _(GradientViewer, cases, mo):
+    mo.stop("brief" in mo.query_params())
     _target = cases.model()
     _viewers = [
         GradientViewer(_target, cases.SHUFFLED, result=cases.result(_target)),
@@ -57,6 +58,7 @@ def _(GradientViewer, cases, mo):
 
 
 @app.cell
-def _(GradientViewer, cases, targets):
+def _(GradientViewer, cases, mo, targets):
+    mo.stop("brief" in mo.query_params())
     GradientViewer(targets.checkerboard(20.0), cases.TURNING)
     return
