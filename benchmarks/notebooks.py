@@ -24,7 +24,7 @@ SMOKE = {
     "checkerboard": {"steps": 100, "depth": 2, "width": 32, "batch": 256, "rate": 0.02, "seed": 0},
     "neutra": {
         "matching_steps": 100, "seeds": 1, "iaf_depths": [2], "iaf_steps": 100, "iaf_rate": 0.01,
-        "chains": 2, "warmup": 20, "length": 110, "tree_depth": 3,
+        "chains": 2, "warmup": 20, "length": 110, "tree_depth": 3, "acceptance": 0.6,
     },
     "crescent": {"steps": 100, "particles": 16, "rate": 0.01, "families": ["BNAF"], "seeds": 1},
 }  # fmt: skip

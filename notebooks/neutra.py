@@ -118,6 +118,7 @@ def _(board, exact, mo, np, plots, sharpness, targets):
                     plots.curves(
                         dict(reversed(_cuts.items())),
                         "A cut along x₂ = 0.5",
+                        "Off its two grey bars, the hard board is at −∞.",
                         labels=("x₁", "log density"),
                     ),
                 ]
@@ -233,7 +234,7 @@ def _(TransformReparam, dist, mo, numpyro):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    `flowlib.neutra(key, target, flow)` is the first model in one call. Below, `trial` runs NUTS on a model or a target, and records what the draws cost. These controls set every run on the board.
+    `flowlib.neutra(key, target, flow)` is the first model in one call. Below, `trial` runs NUTS on a model or a target, and records what the draws cost. These controls set every run on the board. The pullback's thin seams make a few trajectories diverge. A higher target acceptance trades those for much shorter steps.
     """)
 
 
@@ -242,18 +243,20 @@ def _(mo):
     chains = mo.ui.dropdown([1, 2, 4], value=4, label="Chains")
     warmup = mo.ui.dropdown([100, 200, 500], value=200, label="Warm-up")
     length = mo.ui.dropdown([200, 500, 1000, 2000], value=500, label="Draws a chain")
-    tree_depth = mo.ui.dropdown([4, 6, 8], value=8, label="Tree depth")
-    mo.hstack([chains, warmup, length, tree_depth], justify="start", wrap=True, gap=1)
-    return chains, length, tree_depth, warmup
+    tree_depth = mo.ui.dropdown([4, 6, 8], value=6, label="Tree depth")
+    acceptance = mo.ui.dropdown([0.6, 0.8, 0.95], value=0.6, label="Target acceptance")
+    mo.hstack([chains, warmup, length, tree_depth, acceptance], justify="start", wrap=True, gap=1)
+    return acceptance, chains, length, tree_depth, warmup
 
 
 @app.cell(hide_code=True)
-def _(chains, length, tree_depth, warmup):
+def _(acceptance, chains, length, tree_depth, warmup):
     sampling = {
         "num_chains": chains.value,
         "num_warmup": warmup.value,
         "num_samples": length.value,
         "max_tree_depth": tree_depth.value,
+        "target_accept_prob": acceptance.value,
     }
     return (sampling,)
 
@@ -303,7 +306,7 @@ def _(exact, mo, plots, right, scores, sharpness, wrong):
             mo.md(
                 f"The exact share is {exact:.1%}. NeuTra gives **{right_score.mass:.1%}** ± {right_score.mass_error:.1%}, and the mistake **{wrong_score.mass:.1%}** ± {wrong_score.mass_error:.1%} (standard errors). "
                 "Squaring a density sharpens it, so the mistake *looks* like the better sampler unless you know the answer. "
-                f"Its R-hat is {wrong.r_hat:.2f}: no diagnostic can tell that a model is the wrong one."
+                "More draws would not help: R-hat and its kin check that the chains sample the model, not that the model is the right one."
             ),
         ]
     )
@@ -316,9 +319,9 @@ def _(mo):
 
     Flow matching needed draws of the target, and for a real posterior those are the very thing we lack. All we have is the density. **Variational inference** needs no more: it draws from the flow $q$, and minimises the reverse KL divergence,
 
-    $$\mathbb{E}_{x \sim q}\big[\log q(x) - \log \tilde p(x)\big] = \mathrm{KL}(q \,\Vert\, p) - \log Z.$$
+    $$\mathbb{E}_{x \sim q} \log \frac{q(x)}{\tilde p(x)} = \mathrm{KL}(q \,\Vert\, p) - \log Z,$$
 
-    The average is over the flow's own draws. Mass where the target has none is punished hard, but a cell that the flow never visits sends it no gradient, and costs only $\log(8/7)$. So reverse KL **drops modes**. **Annealing** starts on a blurred board, which is one hill, and sharpens it in stages.
+    where $Z$ is the constant that normalises $\tilde p$. The average is over the flow's own draws. Mass where the target has none is punished hard, but a cell that the flow never visits sends it no gradient, and costs only $\log(8/7)$. So reverse KL **drops modes**. **Annealing** starts on a blurred board, which is one hill, and sharpens it in stages.
 
     The guide here is a BNAF, a flow built from monotone neural networks (De Cao et al. 2019, arXiv:1904.04676).
     """)
@@ -416,7 +419,7 @@ def _(plots, scores, sharpness):
 
 
 @app.cell(hide_code=True)
-def _(annealed, direct, found, gallery, mo, plots, sharpness, stages):
+def _(annealed, direct, found, gallery, mo, plots, scores, sharpness, stages):
     best_bnaf = min(annealed, key=lambda run: run.loss)
     mo.stop(
         best_bnaf.fit is None,
@@ -425,6 +428,10 @@ def _(annealed, direct, found, gallery, mo, plots, sharpness, stages):
     _names = dict(
         zip(best_bnaf.fit.stages, [f"s={s}" for s in [*stages, sharpness.value]], strict=True)
     )
+    _worst = [
+        max(scores.board(run.draws, sharpness.value).total_variation for run in runs)
+        for runs in (direct, annealed)
+    ]
     _direct, _annealed = (
         [run.fit.losses for run in runs if run.fit] for runs in (direct, annealed)
     )
@@ -442,20 +449,27 @@ def _(annealed, direct, found, gallery, mo, plots, sharpness, stages):
                         {"direct": ("BNAF", _direct)},
                         "Without annealing",
                         ylabel="KL, in nats",
-                        top=3,
+                        top=1.5,
                     ),
                     plots.losses(
                         {"annealed": ("BNAF", _annealed)},
                         "With annealing",
                         ylabel="KL from the stage's board",
-                        top=3,
+                        top=1.5,
                         stages=_names,
                     ),
                 ]
             ),
             mo.md(
                 f"All 8 cells were found by **{found(direct).count(8)} of {len(direct)}** seeds without annealing, and **{found(annealed).count(8)} of {len(annealed)}** with it. "
-                "A cell counts as found when it has over 0.5% of the draws. The annealed loss jumps at each stage, because the target has changed under the flow."
+                "A cell counts as found when it has over 0.5% of the draws. "
+                f"In the worst seed, {_worst[0]:.0%} of the mass was in the wrong cell without annealing, and {_worst[1]:.0%} with it. "
+                "The annealed loss jumps at each stage, because the target has changed under the flow."
+                + (
+                    " No seed dropped a cell here: try a sharper board, or more seeds."
+                    if min(found(direct)) == 8
+                    else ""
+                )
             ),
         ]
     )
@@ -483,11 +497,18 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
+def _(iaf_depths, mo):
+    mo.stop(not iaf_depths.value, mo.callout("Choose at least one depth.", kind="warn"))
+    depths = sorted(set(iaf_depths.value))
+    return (depths,)
+
+
+@app.cell(hide_code=True)
 def _(
     board,
     cached,
+    depths,
     flows,
-    iaf_depths,
     iaf_rate,
     iaf_steps,
     key,
@@ -495,8 +516,6 @@ def _(
     seeds,
     sweep,
 ):
-    mo.stop(not iaf_depths.value, mo.callout("Choose at least one depth.", kind="warn"))
-
     def iaf(key, depth):
         return flows.iaf(key, 2, num_layers=depth, hidden=(16, 16))
 
@@ -504,7 +523,7 @@ def _(
         key,
         board,
         iaf,
-        sorted(set(iaf_depths.value)),
+        depths,
         num_seeds=seeds.value,
         num_steps=iaf_steps.value,
         learning_rate=iaf_rate.value,
@@ -533,15 +552,20 @@ def _(best_depth, best_iaf, found, gallery, iafs, mo, plots):
 
 
 @app.cell(hide_code=True)
-def _(best_iaf, board, cached, key, mo, sampling, trial):
+def _(best_iaf, mo):
     mo.stop(
         best_iaf.fit is None,
         mo.callout("Every IAF diverged. Lower the learning rate.", kind="warn"),
     )
-    through_iaf = cached(trial)(key, board, best_iaf.fit.flow, **sampling)  # flowlib.neutra
-    plain = cached(trial)(key, board, **sampling)  # flowlib.nuts
+    iaf_flow = best_iaf.fit.flow
+    return (iaf_flow,)
+
+
+@app.cell(hide_code=True)
+def _(board, cached, iaf_flow, key, mo, sampling, trial):
+    through_iaf = cached(trial)(key, board, iaf_flow, **sampling)  # calls flowlib.neutra
     mo.show_code()
-    return plain, through_iaf
+    return (through_iaf,)
 
 
 @app.cell(hide_code=True)
@@ -559,7 +583,7 @@ def _(exact, mo, plots, scores, sharpness, through_iaf):
             ),
             mo.md(
                 f"Each filled cell should hold {exact / 8:.0%} of every chain. Together the chains found **{scores.board(through_iaf.x, sharpness.value).cells_found} of 8** cells. "
-                "NeuTra is exact in the long run, but a cell that the flow dropped is squeezed into a sliver of $z$, which a short chain seldom enters and seldom leaves. "
+                "NeuTra is exact in the long run, but a cell that the flow dropped is squeezed into a sliver or a far tail of $z$, which a short chain seldom enters and seldom leaves. "
                 + (
                     f"The run's `problems` say:\n{_problems}"
                     if _problems
@@ -595,12 +619,8 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(GradientViewer, best_bnaf, best_iaf, board, matched, shown):
-    _flows = {
-        "best IAF": best_iaf.fit.flow,
-        "annealed BNAF": best_bnaf.fit.flow,
-        "flow matching": matched,
-    }
+def _(GradientViewer, best_bnaf, board, iaf_flow, matched, shown):
+    _flows = {"best IAF": iaf_flow, "annealed BNAF": best_bnaf.fit.flow, "flow matching": matched}
     viewer = GradientViewer(board, _flows[shown.value])
     viewer
 
@@ -610,8 +630,17 @@ def _(mo):
     mo.md(r"""
     ## Every method, side by side
 
-    Total variation is the share of the mass that is in the wrong cell, with the outside as one more cell. Effective draws are those of the worse coordinate, and their cost leaves out fitting, compiling and warm-up. A flow's own draws are independent but biased, so they have no such figure.
+    Total variation is the share of the mass that is in the wrong cell, with the outside as one more cell. Effective draws are those of the worse coordinate, and their cost leaves out fitting, compiling and warm-up. A flow's own draws are independent but biased, so they have no such figure. Plain NUTS, whose gradients cost next to nothing, gets chains ten times as long.
     """)
+
+
+@app.cell(hide_code=True)
+def _(board, cached, key, length, mo, sampling, trial):
+    plain = cached(trial)(
+        key, board, **sampling | {"num_samples": 10 * length.value}
+    )  # calls flowlib.nuts
+    mo.show_code()
+    return (plain,)
 
 
 @app.cell(hide_code=True)
@@ -659,8 +688,9 @@ def _(
                         "effective draws a gradient": f"{run.per_gradient:.4f}" if run else "–",
                         "effective draws a second": f"{run.per_second:,.0f}" if run else "–",
                         "divergences": run.divergences if run else "–",
+                        "draws": f"{x.size // 2:,}",
                     }
-                    for name, (_, _, run) in _methods.items()
+                    for name, (_, x, run) in _methods.items()
                 ]
             ),
         ]
@@ -676,7 +706,7 @@ def _(marks, mo, plain, right):
 
     ### Plain NUTS does well on this board
 
-    The filled cells touch at their corners, where the log density drops by only $\log 2$, so a chain can walk from each to the next. In this run plain NUTS found **{marks["Plain NUTS"].cells_found} of 8** cells. NeuTra through the flow-matching flow made {right.per_gradient / plain.per_gradient:.1f} times as many effective draws a gradient, but each of its gradients solves an ODE. By the second, **{"plain NUTS" if _speed > 1 else "NeuTra"} was {max(_speed, 1 / _speed):.1f} times as fast**, before counting the fit, or the exact draws that the fit needed.
+    The filled cells touch at their corners, where the log density drops by only $\log 2$, so a chain can walk from each to the next. In this run plain NUTS found **{marks["Plain NUTS"].cells_found} of 8** cells. NeuTra through the flow-matching flow made {right.per_gradient / plain.per_gradient:.1f} times as many effective draws a gradient, but each of its gradients solves an ODE. By the second, **{"plain NUTS" if _speed > 1 else "NeuTra"} was {max(_speed, 1 / _speed):,.1f} times as fast**, before counting the fit, or the exact draws that the fit needed.
 
     ### A funnel is what NeuTra is for
 
@@ -690,8 +720,8 @@ def _(cached, flowlib, jax, key, mo, seeds, targets, trial):
         funnel, runs = targets.funnel(10), {"NUTS": [], "NeuTra": []}
         for own in jax.random.split(key, num_seeds):
             flow = flowlib.fit_variational(own, funnel, num_steps=2000).flow
-            runs["NUTS"].append(trial(own, funnel))
-            runs["NeuTra"].append(trial(own, funnel, flow))
+            runs["NUTS"].append(trial(own, funnel, num_warmup=300, num_samples=500))
+            runs["NeuTra"].append(trial(own, funnel, flow, num_samples=500))
         return runs
 
     funnels = cached(funnel_runs)(key, seeds.value)
@@ -727,8 +757,8 @@ def _(funnels, mo, np, plots):
             plots.table(
                 [
                     {
-                        "method": f"{name}, seed {index + 1}",
-                        "in the neck, v < −3 (exact: 15.9%)": f"{(run.x[..., 0] < -3).mean():.1%}",
+                        "method": f"{name},\u00a0seed\u00a0{index + 1}",
+                        "in the neck (exact: 15.9%)": f"{(run.x[..., 0] < -3).mean():.1%}",
                         "effective draws a gradient": f"{run.per_gradient:.4f}",
                         "R-hat": f"{run.r_hat:.2f}",
                         "divergences": run.divergences,
@@ -738,7 +768,7 @@ def _(funnels, mo, np, plots):
                 ]
             ),
             mo.md(
-                f"In the median seed, NeuTra made **{funnel_gain:,.0f} times** as many effective draws a gradient as plain NUTS."
+                f"The neck is where v < −3, one standard deviation down. In the median seed, NeuTra made **{funnel_gain:,.0f} times** as many effective draws a gradient as plain NUTS."
             ),
         ]
     )
@@ -749,7 +779,7 @@ def _(mo):
     mo.md(r"""
     ### NeuTra cannot find what its flow has missed
 
-    Two equal normal modes lie far apart, one of them near where the flow starts. Reverse KL settles on that one, and the chains start from the flow.
+    Two equal normal modes lie far apart, one of them near where the flow starts. Reverse KL tends to settle on that one, and the chains start from the flow.
     """)
 
 

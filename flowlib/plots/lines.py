@@ -48,7 +48,7 @@ def losses(
         for label, (method, values) in runs.items()
         if np.size(values)
     }
-    figure, axes = page.panel("step", ylabel, width=3.2)
+    figure, axes = page.panel("step", ylabel, width=3.05)
     _plot(axes, lines)
     # The first steps can be a hundred times the rest, and would flatten it.
     settled = np.concatenate([[], *(y[:, y.shape[1] // 40 :].ravel() for *_, y in lines.values())])

@@ -93,20 +93,20 @@ def text(words: str) -> Html:
 def row(items: Iterable[Html], *, least: int | None = None) -> Html:
     """Figures side by side, wrapping where the page is narrow.
 
-    With `least`, they shrink to that many pixels before they wrap.
+    With `least`, they shrink to fit two across, but not below that many pixels.
     """
-    shrink = f"flex:1 1 {least}px;max-width:max-content;" if least else "max-width:100%;"
+    shrink = f"max-width:max({least}px,50% - 4px);" if least else "max-width:100%;"
     cells = "".join(f'<div style="{shrink}min-width:0">{item.markup}</div>' for item in items)
     return Html(f'<div style="display:flex;flex-wrap:wrap;gap:12px 8px">{cells}</div>')
 
 
 def strip(title: str, items: Sequence[Html]) -> Html:
-    """Thumbnails under one title, five to a line at any width."""
-    cells = "".join(item.markup for item in items)
+    """Thumbnails under one title, up to five to a line at any width."""
+    cells, columns = "".join(item.markup for item in items), min(max(len(items), 3), 5)
     return Html(
-        '<div style="width:310px;max-width:100%;padding-right:14px">'
+        '<div style="width:295px;max-width:100%;padding-right:14px">'
         f'<div style="font-size:.85rem;font-weight:600">{html.escape(title)}</div>'
-        '<div style="display:grid;grid-template-columns:repeat(5,minmax(0,1fr));gap:4px">'
+        f'<div style="display:grid;grid-template-columns:repeat({columns},minmax(0,1fr));gap:4px">'
         f"{cells}</div></div>"
     )
 

@@ -146,10 +146,10 @@ def cells(x: ArrayLike, method: str, title: str, note: str = "") -> Html:
     """The percentage of the draws in each filled cell of the checkerboard."""
     shares = scores.cell_shares(x)
     figure, axes = _square(_box(2.1), X, board=True)
-    axes.imshow(shares.T, shades(method), vmin=0, vmax=1.0, origin="lower", extent=_box(2.0))
+    axes.imshow(shares.T, shades(method), vmin=0, vmax=1.2, origin="lower", extent=_box(2.0))
     for i, j in np.argwhere(FILLED):
         text = f"{shares[i, j]:.0%}" if shares[i, j] > scores.FOUND else "–"
-        axes.text(i - 1.5, j - 1.5, text, color=INK, ha="center", va="center", weight="bold")
+        axes.text(i - 1.5, j - 1.5, text, color=colour(method), ha="center", va="center", size=11)
     return page.show(figure, title, note)
 
 

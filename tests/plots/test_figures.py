@@ -132,9 +132,9 @@ def test_figures_are_the_same_from_four_threads_and_under_another_style():
         return plots.draws(CLOUD - shift, "IAF", "draws").markup
 
     alone = list(map(draw, range(4)))
-    with matplotlib.rc_context({"text.color": "w", "axes.facecolor": "k", "xtick.color": "w"}):
-        with ThreadPoolExecutor(4) as pool:
-            assert list(pool.map(draw, range(4))) == alone
+    dark = {"text.color": "w", "axes.facecolor": "k", "xtick.color": "w"}
+    with matplotlib.rc_context(dark), ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(draw, range(4))) == alone
 
 
 def test_bad_input_is_named():
