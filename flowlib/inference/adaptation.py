@@ -21,7 +21,7 @@ from flowlib.targets.base import Density
 STEPS = 16  # transitions of each walker in a round
 KEPT = 12  # the last of them are fitted to
 GOOD_JUMPS = 0.55  # a rate of acceptance that no refit would much improve on
-GREAT_JUMPS = 0.72  # the same for the first fit, whose draws are the fewest
+GREAT_JUMPS = 0.7  # the same for the first fit, whose draws are the fewest
 
 COSTLY = 8000  # past this much arithmetic a move, one mode gets half as many walkers
 log = logging.getLogger("flowlib")
@@ -74,10 +74,12 @@ def adapt(
         gradients += spent + trace.gradients
         drift, history, step = _drift(history[-1], trace.x[-1]), trace.x[-KEPT:], kernel.step_size
         estimate, error = bridge(trace.proposed.ravel(), trace.log_weight[-KEPT:].T)
+        # Evidence that keeps rising means that the walkers keep finding mass, as down a neck.
+        rising = index > 0 and estimate - log_z > max(0.03, 5 * error) and not lacking
         log_z = estimate if error < 1 else log_z
         lacking = missed(survey, blend, trace.x[-1], trace.log_p[-1], log_z)
         rate = float(trace.jump_rate[-KEPT:].mean())
-        settled = drift < 1 and not lacking
+        settled = drift < 1 and not lacking and not rising
         # A flow fitted while the walkers were still on the move is no yardstick.
         stale = stale + 1 if settled and best and rate < 1.2 * best.jump_rate + 0.01 else 0
         if best is None or not settled or rate > best.jump_rate:

@@ -29,7 +29,7 @@ def climb(evaluate: Evaluator, x: np.ndarray, scale: np.ndarray) -> Summits:
     x, height, gradient = x[alive], height[alive], gradient[alive]
     metric = scale[alive] / (np.abs(gradient) + 1e-3 / scale[alive])
     steps, changes = np.zeros((2, len(x), MEMORY, x.shape[1]))
-    length = np.ones(len(x))
+    length, quiet = np.ones(len(x)), np.zeros(len(x), int)
     found = [Summits(x[:0], height[:0], x[:0])]
     for _ in range(ITERATIONS):
         if not len(x):
@@ -49,15 +49,17 @@ def climb(evaluate: Evaluator, x: np.ndarray, scale: np.ndarray) -> Summits:
             metric[curved] = np.where(np.isfinite(ratio) & (ratio > 0), ratio, metric[curved])
         x[better], height[better] = (x + move)[better], new_height[better]
         gradient[better] = new_gradient[better]
-        done = (promised < 1e-5 * length) & (np.abs(gain) < 1e-4) & steps[:, 0].any(1)
+        # One quiet step is no proof: along a curved ridge they are common.
+        quiet = (quiet + 1) * ((promised < 1e-5 * length) & (np.abs(gain) < 1e-4))
+        done = (quiet >= np.where(promised < 1e-12, 1, 3)) & steps[:, 0].any(1)
         found.append(Summits(x[done], height[done], metric[done]))
         # After a failure, step to the top of the parabola through what is known.
         shrink = np.nan_to_num(promised / (2 * (promised - gain))).clip(0.03, 0.5)
         straight = gain > 0.9 * promised  # no sign of a top yet, so stride out
         length = np.where(better, np.where(straight, 4 * length, 1.0), shrink * length)
         going = ~done & (length > 1e-14) & (promised > 0) & np.isfinite(promised)
-        x, height, gradient, metric, steps, changes, length = (
-            array[going] for array in (x, height, gradient, metric, steps, changes, length)
+        x, height, gradient, metric, steps, changes, length, quiet = (
+            array[going] for array in (x, height, gradient, metric, steps, changes, length, quiet)
         )
     return Summits(*map(np.concatenate, zip(*found, strict=True)))
 

@@ -41,7 +41,9 @@ class _Judge:
         excess = np.minimum(excess, np.median(excess) + 50)
         mean, variance = moments.covariance(excess[:, None], self.held.weights)
         misfit = np.sqrt(variance.item())
-        return float(np.nan_to_num(-mean.item() - misfit / 2, nan=-1e300)), misfit
+        # Many Gaussians can tile the draws of a funnel, but they stop where the draws stop.
+        toll = MARGIN * np.log2(len(blend.pieces))
+        return float(np.nan_to_num(-mean.item() - misfit / 2 - toll, nan=-1e300)), misfit
 
     def consider(self, blend: Blend) -> None:
         score, misfit = self.score(blend)
@@ -73,7 +75,7 @@ def _rungs(draws: Draws, peaks: list[Peak], judge: _Judge) -> Iterator[Blend]:
         yield blend
 
     starts = [[whole]]
-    if 1 < len(peaks) < clusters.MAX_COMPONENTS or (peaks and dim > 2):
+    if 0 < len(peaks) < clusters.MAX_COMPONENTS and (len(peaks) > 1 or dim > 2):
         starts.insert(0, [(0.9 / len(peaks), p.x, p.factor) for p in peaks] + [(0.1, *whole[1:])])
     for start in starts[: 1 if len(peaks) > 1 else 2]:
         top, stale = -np.inf, 0

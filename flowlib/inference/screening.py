@@ -27,7 +27,9 @@ def surprises(survey: Survey, origin: Origin, effort: float) -> np.ndarray:
     drawn = origin.draw(rng, 256)
     middle, spread = moments.centre_and_spread(np.nan_to_num(drawn))
     # Other modes are likeliest where the prior has mass, or as far out as the known ones.
-    reach = np.sqrt(np.mean(tops[:, origin.free] ** 2 + 9 * widths[origin.free] ** 2))
+    reach = np.sqrt(
+        np.mean(tops**2 + 9 * widths**2, axis=0) @ origin.free / max(origin.free.sum(), 1)
+    )
     regions = [
         (np.where(origin.free, 0, middle), np.where(origin.free, reach, spread)),
         (tops.mean(0), np.hypot(tops.std(0), 3 * widths)),

@@ -34,8 +34,8 @@ def review(survey: Survey, explored: Exploration, adapted: Adapted) -> Witnesses
     if lacking := missed(survey, blend, x, log_p, log_z):
         share = np.exp(logsumexp([peak.log_mass for peak in lacking]) - log_z)
         message = (
-            f"{len(lacking)} modes with about {share / (1 + share):.1%} of the mass were found, but "
-            "the flow does not reach them. Raise max_rounds and num_particles."
+            f"{len(lacking)} modes with about {share / (1 + share):.1%} of the mass were found, "
+            "but the flow does not reach them. Raise max_rounds and num_particles."
         )
         found += [Problem("missed_mode", message)] * bool(share > 5e-3)
 
@@ -48,10 +48,13 @@ def review(survey: Survey, explored: Exploration, adapted: Adapted) -> Witnesses
         if peak.hits <= 1 and not _reached(peak.x, peak.factor, tempered)
     ]
     beyond = 0.0
+    # With more peaks than were examined, only a flow that fits can vouch for the rest.
+    swamped = len(survey.unexamined) > 32 and adapted.jump_rate < 0.15
+
     if len(survey.unexamined):
         usual = max(np.quantile(log_p - blend.log_prob(x), 0.9), log_z)
         beyond = np.mean(excess(survey.evaluate, blend, survey.unexamined[:512]) > usual + 5)
-    if np.exp(logsumexp([-np.inf, *lucky]) - log_z) > 0.03 or beyond > 0.1:
+    if np.exp(logsumexp([-np.inf, *lucky]) - log_z) > 0.03 or beyond > 0.1 or swamped:
         message = (
             "Independent searches keep finding different modes, so some are probably still "
             "missing. Raise num_particles, or remove a symmetry from the model."
@@ -75,8 +78,8 @@ def cross_examine(
         scores = _disagreement(x[:, :: max(1, x.shape[1] // 1000)], witnesses.walkers)
         if scores.max() > 1.5 + np.sqrt(2 * np.log(5 * len(scores))):
             message = (
-                f"The chains and the warm-up's walkers disagree on {names[scores.argmax()]}, so one "
-                "of them has not reached the target. Raise max_rounds and num_particles."
+                f"The chains and the warm-up's walkers disagree on {names[scores.argmax()]}, so "
+                "one of them has not reached the target. Raise max_rounds and num_particles."
             )
             found.append(Problem("unsettled", message))
     log_z, error = evidence
@@ -89,8 +92,8 @@ def cross_examine(
         found.append(Problem("lost_mass", message))
     if not flow_trusted and diverging.mean() > 0.005:
         message = (
-            f"The flow does not cover the target's tails, and {diverging.mean():.1%} of local moves "
-            "diverged, so the draws may miss a narrow region. Reparameterise the model, for "
+            f"The flow does not cover the target's tails, and {diverging.mean():.1%} of local "
+            "moves diverged, so the draws may miss a narrow region. Reparameterise the model, for "
             "example with non-centred scales."
         )
         found.append(Problem("divergences", message))
@@ -102,8 +105,8 @@ def evidence_problem(error: float) -> list[Problem]:
     if error <= MAX_EVIDENCE_ERROR:
         return []
     message = (
-        f"The log evidence is uncertain (±{error:.2g}) because the flow fits loosely; the draws are "
-        "checked separately. Call extend, or raise max_rounds."
+        f"The log evidence is uncertain (±{error:.2g}) because the flow fits loosely; the draws "
+        "are checked separately. Call extend, or raise max_rounds."
     )
     return [Problem("imprecise_evidence", message)]
 

@@ -8,7 +8,7 @@ from jax import Array
 from scipy.special import logsumexp, softmax
 
 from flowlib import checks, compute
-from flowlib.flows.base import Flow, check_flow
+from flowlib.flows.base import Flow
 from flowlib.sampling.problems import Problem
 from flowlib.targets.base import Target, check_target
 
@@ -69,7 +69,7 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
         draws = flowlib.importance_sample(key, target, flow, 10_000)
         draws.log_evidence, draws.efficiency
     """
-    check_flow(flow, check_target(target).dim).require(inverse=True)
+    check_target(target).check_flow(flow)
     with jax.enable_x64(True):
         x, log_q = compute.to_host(flow.sample_and_log_prob(key, n))
         log_weights = np.asarray(target.log_density(np.nan_to_num(x))) - log_q

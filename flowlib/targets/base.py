@@ -32,9 +32,16 @@ class Density(eqx.Module):
 
     function: Callable[..., Any] = eqx.field(static=True)
     args: tuple[Any, ...]
+    narrow: bool = eqx.field(static=True, default=False)
+    """Whether the function works in float32 only, as one that closes over float32 arrays may."""
 
     def __call__(self, x: Array) -> Array:
-        return self.function(x, *self.arguments())
+        if not self.narrow or not jax.enable_x64.value:
+            return self.function(x, *self.arguments())
+        point, plain = jax.tree.map(_narrowed, (x, Density(self.function, self.args)))
+        with jax.enable_x64(False):
+            value = plain(point)
+        return jax.tree.map(lambda leaf: leaf.astype(float), value)
 
     def arguments(self) -> tuple[Any, ...]:
         return jax.tree.map(
@@ -75,10 +82,9 @@ class Target(eqx.Module):
         if not isinstance(args, tuple | list):
             raise TypeError("args must be a tuple. For one argument write args=(value,).")
         leaves = jax.tree.map(_as_leaf, tuple(args), is_leaf=is_number_list)
-        self.density = Density(log_density, leaves)
         self.dim = checks.dimension(dim)
+        self.density = _checked(Density(log_density, leaves), self.dim)
         self.log_normalizer, self.sampler, self.name = log_normalizer, sampler, str(name)
-        _check_scalar(self.density, self.dim)
 
     @staticmethod
     def from_numpyro(
@@ -107,7 +113,13 @@ class Target(eqx.Module):
     @property
     def notes(self) -> tuple[str, ...]:
         """What a summary of draws should say about how this target was read."""
-        return ()
+        narrow = "The density fixes float32 somewhere, so it was evaluated in float32."
+        return (narrow,) if self.density.narrow else ()
+
+    def check_flow(self, flow: Flow) -> None:
+        """Refuse a flow through which this target cannot be sampled exactly."""
+        check_flow(flow, self.dim).require(inverse=True)
+        flow.require(inverse=False)
 
     def diagnose(self) -> str:
         """Advice for when the log density is nowhere finite."""
@@ -141,8 +153,7 @@ def pullback(target: Target, flow: Flow) -> Target:
     It is a standard normal exactly when the flow fits the target
     (Hoffman et al. 2019, arXiv:1903.03704).
     """
-    check_flow(flow, check_target(target).dim).require(inverse=True)
-    flow.require(inverse=False)
+    check_target(target).check_flow(flow)
     exact = None if target.sampler is None else Density(target.sampler, target.density.args)
     return Target(
         _pulled_back,
@@ -200,13 +211,23 @@ def _as_leaf(value: Any) -> Any:
     return _Fixed(value)
 
 
-def _check_scalar(density: Density, dim: int) -> None:
-    try:
-        out = jax.eval_shape(
-            Density.__call__, density, jax.ShapeDtypeStruct((dim,), jnp.result_type(float))
-        )
-    except Exception as error:
-        raise ValueError(explain("log_density", error, f"a point of shape ({dim},)")) from error
+def _narrowed(leaf: Any) -> Array:
+    leaf = jnp.asarray(leaf)
+    return leaf.astype({"float64": "float32", "int64": "int32"}.get(leaf.dtype.name, leaf.dtype))
+
+
+def _checked(density: Density, dim: int) -> Density:
+    """The density, once it is seen to give a scalar, in float64 if it can and else in float32."""
+    for wide in (True, False):
+        with jax.enable_x64(wide):
+            try:
+                point = jax.ShapeDtypeStruct((dim,), jnp.result_type(float))
+                out = jax.eval_shape(Density.__call__, density, point)
+                break
+            except Exception as error:
+                if not wide:
+                    given = f"a point of shape ({dim},)"
+                    raise ValueError(explain("log_density", error, given)) from error
     if getattr(out, "shape", None) != ():
         got = f"shape {out.shape}" if hasattr(out, "shape") else type(out).__name__
         raise ValueError(
@@ -214,6 +235,7 @@ def _check_scalar(density: Density, dim: int) -> None:
         )
     if not jnp.issubdtype(out.dtype, jnp.floating):
         raise ValueError(f"log_density must return a real float; got {out.dtype}.")
+    return Density(density.function, density.args, not wide or out.dtype != np.float64)
 
 
 def explain(what: str, error: Exception, given: str) -> str:

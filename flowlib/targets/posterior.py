@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from numpyro import handlers
 
 from flowlib import checks, compute
+from flowlib.flows import Bounds, Flow
 from flowlib.targets import sites
 from flowlib.targets.base import Density, Target, explain, is_number_list, require_sites
 from flowlib.targets.program import Program
@@ -64,15 +65,17 @@ class Posterior(Target):
     ) -> None:
         self.source = source = Source(model, args, kwargs)
         dim = checks.dimension(source.layout.dim)
+        point = functools.partial(sites.evaluate, source.run, source.layout)
         programs = []
         for wide in (False, True):
             with jax.enable_x64(wide):
                 try:
-                    point = functools.partial(sites.evaluate, source.run, source.layout)
                     programs.append(Program(point, dim))
                 except Exception as error:
-                    raise sites.ModelError(explain("The model", error, "its arguments")) from error
-        self.density, self.dim = Density(_total, tuple(programs)), dim
+                    if not wide:  # a model that fails in float64 alone is run in float32
+                        message = explain("The model", error, "its arguments")
+                        raise sites.ModelError(message) from error
+        self.density, self.dim = Density(_total, tuple(programs), len(programs) == 1), dim
         self.log_normalizer = self.sampler = None
         self.name = getattr(model, "__name__", "model")
 
@@ -84,7 +87,7 @@ class Posterior(Target):
     @property
     def prior_and_total(self) -> Density:
         """The log density of the proper priors and of the target, from one run."""
-        return Density(_prior_and_total, self.density.args)
+        return Density(_prior_and_total, self.density.args, self.density.narrow)
 
     @property
     def improper(self) -> np.ndarray:
@@ -103,21 +106,32 @@ class Posterior(Target):
     @property
     def notes(self) -> tuple[str, ...]:
         meanings = {"param": "held at their initial values", "discrete": "summed out"}
-        return tuple(
+        return super().notes + tuple(
             f"These {role} sites were {meaning}: {', '.join(names)}."
             for role, meaning in meanings.items()
             if (names := [site.name for site in self.layout.having(role)])
         )
 
+    def check_flow(self, flow: Flow) -> None:
+        super().check_flow(flow)
+        layers = jax.tree.leaves(flow, is_leaf=lambda node: isinstance(node, Bounds))
+        if any(isinstance(layer, Bounds) for layer in layers):
+            raise ValueError(
+                "flow has bounds, but a NumPyro target is unconstrained, so part of it would be "
+                "cut off. Write a flowlib.Target on the bounded parameters themselves."
+            )
+
     def diagnose(self) -> str:
-        names = sites.non_finite(self.source.run, self.layout)
+        with self._precision():
+            names = sites.non_finite(self.source.run, self.layout)
         if not names:
             return "Check the model for a square root, a logarithm or a jnp.where with no gradient."
         return f"Check site {names[0]!r}: its data or parameters may be NaN or outside its support."
 
     def observations(self) -> dict[str, np.ndarray]:
         """The data of each observed site."""
-        return sites.observations(self.source.run, self.layout)
+        with self._precision():
+            return sites.observations(self.source.run, self.layout)
 
     def constrain(self, x: ArrayLike) -> dict[str, Array]:
         """The latent and deterministic sites at points shaped (..., dim)."""
@@ -139,7 +153,8 @@ class Posterior(Target):
                     f"got {values[site.name].shape}."
                 )
         rows = {site.name: values[site.name].reshape(-1, *site.shape) for site in latents}
-        x = _unconstrain(self.source, rows).reshape(*batch, self.dim)
+        with self._precision():
+            x = _unconstrain(self.source, rows).reshape(*batch, self.dim)
         if not checks.is_traced(x) and np.isnan(x).any():
             name = self.coordinate_names[np.argwhere(np.isnan(x))[0, -1]]
             raise ValueError(f"sites gives {name} a value outside its support.")
@@ -152,15 +167,16 @@ class Posterior(Target):
             key = jax.random.wrap_key_data(packed[:2].astype(jnp.uint32))
             return sites.draw_prior(self.source.run, self.layout, key, packed[2:])
 
-        program = Program(one, self.dim + 2)  # float64 holds the two words of a key exactly
+        with self._precision():
+            program = Program(one, self.dim + 2)
 
         def draw(key: Array, filler: np.ndarray) -> np.ndarray:
-            words = checks.generator(key).integers(2**32, size=(len(filler), 2))
+            # Words of 24 bits, which a float of either precision holds exactly.
+            words = checks.generator(key).integers(2**24, size=(len(filler), 2))
             rows = np.concatenate([words, filler], axis=1)
             padded = np.resize(rows, (max(len(rows), 256), rows.shape[1]))  # one block size
-            return np.array(compute.map_rows(Program.__call__, program, padded, block=256))[
-                : len(rows)
-            ]
+            drawn = compute.map_rows(Program.__call__, program, padded, block=256)
+            return np.array(drawn, float)[: len(rows)]
 
         return draw
 
@@ -186,7 +202,12 @@ class Posterior(Target):
             }
 
         rows = np.arange(len(next(iter(draws.values()))))
-        return compute.to_host(compute.map_rows(one, jax.device_put(draws), rows))
+        with self._precision():
+            return compute.to_host(compute.map_rows(one, jax.device_put(draws), rows))
+
+    def _precision(self) -> Any:
+        """The mode in which to run the model itself."""
+        return jax.enable_x64(jax.enable_x64.value and not self.density.narrow)
 
     def _each(self, function: Callable[..., Any], x: ArrayLike) -> dict[str, Array]:
         points = checks.points("x", x, self.dim)
@@ -214,7 +235,7 @@ def _unconstrain(source: Source, rows: dict[str, Any]) -> Array:
 
 
 def _run(programs: Sequence[Program], x: Array) -> dict[str, Any]:
-    return programs[int(jax.enable_x64.value)](x)
+    return programs[-1 if jax.enable_x64.value else 0](x)
 
 
 def _total(x: Array, *programs: Program) -> Array:
