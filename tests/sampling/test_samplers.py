@@ -1,0 +1,132 @@
+import arviz
+import jax
+import numpy as np
+import pytest
+import xarray
+from scipy import stats
+
+import flowlib
+from flowlib import flows, targets
+from flowlib.sampling.importance import pareto_k
+from flowlib.sampling.statistics import convergence, mean_ess
+from tests import models
+from tests.families import FAMILIES, shaken
+
+QUIET = {"progress_bar": False}
+
+
+def codes(result):
+    return {problem.code for problem in result.problems}
+
+
+@pytest.fixture(scope="module")
+def grouped():
+    return flowlib.nuts(jax.random.key(0), flowlib.Target.from_numpyro(models.nested), **QUIET)
+
+
+def test_neutra_through_a_poor_flow_still_samples_the_target(key):
+    flow = shaken(FAMILIES["planar"](key, 2), 0)
+    result = flowlib.neutra(key, targets.checkerboard(20.0), flow, num_samples=10_000, **QUIET)
+    cells = np.floor(result.samples["x"] + 2)[:, :, None] == np.argwhere(targets.examples.FILLED)
+    inside = cells.all(-1)
+    for found, truth in [(inside, 0.1086), (inside.any(-1), 0.869)]:
+        error = np.sqrt(truth * (1 - truth) / mean_ess(found))
+        assert (np.abs(found.mean((0, 1)) - truth) < 4 * error).all()
+        assert (error < 0.02).all()
+    assert "did not search for modes" in result.summary()
+
+
+def test_nuts_matches_a_conjugate_posterior(grouped):
+    mu = grouped.samples["mu"]
+    assert (mu.shape, mu.dtype, type(mu)) == ((4, 1000, 3, 1), np.float64, np.ndarray)
+    np.testing.assert_allclose(mu.mean((0, 1))[:, 0], models.GROUPED.sum(1) / 5.25, atol=0.04)
+    np.testing.assert_allclose(mu.std((0, 1)), 5.25**-0.5, rtol=0.06)
+    assert grouped.problems == []
+    assert grouped.num_gradients > grouped.stats["n_steps"].sum() > 4000
+    assert not jax.enable_x64.value
+
+
+def test_chains_in_different_modes_are_a_problem(key):
+    apart = targets.gaussian_mixture([[-1.0], [1.0]], 0.02)
+    assert "r_hat" in codes(
+        flowlib.nuts(key, apart, num_chains=12, num_samples=200, num_warmup=100, **QUIET)
+    )
+
+
+def test_nuts_on_a_funnel_is_a_problem(key):
+    assert codes(flowlib.nuts(key, targets.funnel(10), **QUIET)) & {"divergences", "low_bfmi"}
+
+
+def test_extend_and_a_new_seed_compile_nothing_and_repeat_exactly(grouped, key, compilations):
+    other = jax.random.key(5)
+    grouped.problems  # noqa: B018
+    compilations.clear()
+    longer = grouped.extend(other, 321, **QUIET)
+    again = flowlib.nuts(key, flowlib.Target.from_numpyro(models.nested), **QUIET)
+    assert longer.samples["mu"].shape == (4, 1321, 3, 1)
+    assert compilations == []
+    np.testing.assert_array_equal(longer.samples["mu"][:, :1000], again.samples["mu"])
+
+
+def test_arviz_gets_plates_likelihood_and_data_and_can_store_them(grouped, tmp_path):
+    data = grouped.to_arviz(coords={"group": list("abc")})
+    assert data["log_likelihood"]["y"].dims == ("chain", "draw", "group", "row")
+    assert data["posterior"]["mu"].sel(group="c").mean() > 1
+    np.testing.assert_array_equal(data["observed_data"]["y"], models.GROUPED)
+    expected = stats.norm(grouped.samples["mu"], 1).logpdf(models.GROUPED)
+    np.testing.assert_allclose(data["log_likelihood"]["y"], expected)
+    assert len(arviz.compare({"one": data, "two": data})) == 2
+    data.to_netcdf(str(tmp_path / "run.nc"))
+    np.testing.assert_array_equal(
+        arviz.from_netcdf(tmp_path / "run.nc")["posterior"]["mu"], grouped.samples["mu"]
+    )
+
+
+def test_predict_draws_new_observations_with_or_without_data(grouped, key):
+    for arguments in [(), ((None,),)]:
+        y = grouped.predict(key, *arguments)["y"]
+        assert y.shape == (4, 1000, 3, 5)
+        assert np.std(y - grouped.samples["mu"]) == pytest.approx(1, abs=0.02)
+
+
+def test_a_site_name_holding_html_shows_as_text(grouped):
+    named = flowlib.Target(lambda x: -(x @ x), 3, name="<script>alert(1)</script>")
+    markup = flowlib.Result(
+        **{f: getattr(grouped, f) for f in grouped.__dataclass_fields__} | {"target": named}
+    )._repr_html_()
+    assert "<script>" not in markup
+    assert "&lt;script&gt;" in markup
+
+
+def test_diagnostics_agree_with_arviz():
+    noise = np.random.default_rng(0).standard_t(3, (4, 1000))
+    draws = (
+        np.array([np.convolve(row, 0.8 ** np.arange(40), "same") for row in noise])
+        + 0.3 * np.arange(4)[:, None]
+    )
+    found = convergence(draws)
+    data = {"x": (("chain", "draw"), draws)}
+    data = xarray.Dataset(data)
+    assert found.r_hat == pytest.approx(float(arviz.rhat(data)["x"]), abs=1e-3)
+    assert found.ess_bulk == pytest.approx(float(arviz.ess(data, method="bulk")["x"]), rel=0.05)
+    assert found.ess_tail == pytest.approx(
+        float(arviz.ess(data, method="tail", prob=(0.05, 0.95))["x"]), rel=0.05
+    )
+
+
+@pytest.mark.parametrize("shape", [0.3, 0.9])
+def test_pareto_k_recovers_a_known_tail(shape):
+    weights = stats.genpareto(shape).rvs(400_000, random_state=0)
+    assert pareto_k(np.log(weights)) == pytest.approx(shape, abs=0.12)
+
+
+def test_importance_sampling_finds_the_evidence_with_the_closed_form_efficiency(key):
+    target = flowlib.Target(lambda x: -(x @ x) / 2, 1)
+    draws = flowlib.importance_sample(key, target, flows.Affine(0.0, 2.0), 20_000)
+    assert draws.efficiency == pytest.approx(np.sqrt(7) / 4, abs=0.01)
+    assert draws.log_evidence == pytest.approx(
+        np.log(2 * np.pi) / 2, abs=4 * draws.log_evidence_error
+    )
+    assert draws.resample(key, 5000).std() == pytest.approx(1, abs=0.04)
+    assert draws.problems == []
+    assert flowlib.importance_sample(key, target, flows.Affine(5.0, 0.5), 20_000).problems

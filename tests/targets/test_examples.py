@@ -1,0 +1,59 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import flowlib
+from flowlib import flows, targets
+
+PLANE = {
+    "hard": (targets.checkerboard(None), 4),
+    "soft": (targets.checkerboard(5.0), 5),
+    "crescent": (targets.crescent(), 5),
+    "mixture": (targets.gaussian_mixture([[-2, 0], [1, 1]], [0.5, 1.0], [1, 3]), 8),
+}
+
+
+@pytest.mark.parametrize("name", PLANE)
+def test_normaliser_and_draws_agree_with_quadrature(name, key):
+    target, reach = PLANE[name]
+    axis = (np.arange(400) + 0.5) * reach / 200 - reach
+    grid = np.stack(np.meshgrid(axis, axis, indexing="ij"), -1)
+    mass = np.exp(np.asarray(target.log_density(grid)) - target.log_normalizer) * (reach / 200) ** 2
+    assert mass.sum() == pytest.approx(1, abs=1e-3)
+    counts = np.histogram2d(*np.asarray(target.sample(key, 50_000)).T, 16, [[-reach, reach]] * 2)[0]
+    assert np.abs(counts / 50_000 - mass.reshape(16, 25, 16, 25).sum((1, 3))).sum() / 2 < 0.02
+
+
+@pytest.mark.parametrize(("sharpness", "filled"), [(20.0, 0.869), (40.0, 0.933), (None, 1.0)])
+def test_mass_on_filled_cells(sharpness, filled, key):
+    x = targets.checkerboard(sharpness).sample(key, 100_000)
+    assert np.isfinite(targets.checkerboard(None).log_density(x)).mean() == pytest.approx(
+        filled, abs=0.004
+    )
+
+
+def test_the_crescent_has_its_known_normaliser():
+    assert targets.crescent().log_normalizer == pytest.approx(1.8775, abs=1e-4)
+
+
+def test_the_soft_board_has_a_finite_slope_far_outside():
+    slope = jax.grad(targets.checkerboard(40.0).log_density)(np.array([500.0, -300.0]))
+    np.testing.assert_allclose(slope, [-40, 40], rtol=1e-3)
+
+
+def test_the_funnel_is_its_definition(key):
+    x = np.asarray(targets.funnel(4).sample(key, 4000))
+    expected = stats.norm(0, 3).logpdf(x[:, 0]) + stats.norm(0, np.exp(x[:, :1] / 2)).logpdf(
+        x[:, 1:]
+    ).sum(1)
+    np.testing.assert_allclose(targets.funnel(4).log_density(x), expected, atol=1e-3)
+    assert stats.kstest(np.append(x[:, 0] / 3, x[:, 1] / np.exp(x[:, 0] / 2)), "norm").pvalue > 1e-3
+
+
+def test_the_pullback_through_a_perfect_flow_is_a_standard_normal(key):
+    target = targets.gaussian_mixture([[1.0, -2.0]], [[0.5, 3.0]])
+    pulled = flowlib.pullback(target, flows.Affine([1.0, -2.0], [0.5, 3.0]))
+    z = np.asarray(pulled.sample(key, 2000))
+    np.testing.assert_allclose(pulled.log_density(z), stats.norm.logpdf(z).sum(1), atol=1e-4)
+    assert stats.kstest(z.ravel(), "norm").pvalue > 1e-3

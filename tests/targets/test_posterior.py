@@ -1,0 +1,137 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from scipy import stats
+
+from flowlib import ModelError, Target
+from tests import models
+
+Y = np.array([0.3, 1.2, -0.4, 2.0])
+
+
+def conjugate_density(mu, y):
+    return stats.norm(0, 2).logpdf(mu) + stats.norm(mu, 1).logpdf(y).sum()
+
+
+@pytest.mark.parametrize(
+    "form", [np.array, list, pd.Series, jnp.asarray, lambda y: pd.Series(y, [9, 3, 5, 1])]
+)
+def test_data_in_any_form_gives_the_same_density(form):
+    target = Target.from_numpyro(models.conjugate, (form(Y),))
+    assert target.log_density([0.7]) == pytest.approx(conjugate_density(0.7, Y), rel=1e-5)
+
+
+def test_a_model_may_call_numpy_and_pandas_on_its_data():
+    def model(table, labels):
+        mu = numpyro.sample("mu", dist.Normal().expand([len(np.unique(labels))]))
+        numpyro.sample("y", dist.Normal(mu[labels.values], 1), obs=table["y"].to_numpy())
+
+    target = Target.from_numpyro(model, (pd.DataFrame({"y": Y}), pd.Series([0, 1, 1, 0])))
+    assert target.coordinate_names == ["mu[0]", "mu[1]"]
+    assert target.log_density([0, 0]) == pytest.approx(
+        stats.norm.logpdf([0, 0, *Y]).sum(), rel=1e-5
+    )
+
+
+def test_new_data_reuses_the_compilation_and_changes_the_answer(compilations):
+    Target.from_numpyro(models.conjugate, (Y,)).log_density([0.7])
+    compilations.clear()
+    value = Target.from_numpyro(models.conjugate, (Y + 1,)).log_density([0.7])
+    assert compilations == []
+    assert value == pytest.approx(conjugate_density(0.7, Y + 1), rel=1e-5)
+
+
+def test_data_hidden_inside_a_jitted_helper_is_never_stale():
+    def value(data):
+        def model():
+            mu = numpyro.sample("mu", dist.Normal(0, 2))
+            numpyro.factor("y", jax.jit(lambda mu: dist.Normal(mu, 1).log_prob(data).sum())(mu))
+
+        return Target.from_numpyro(model).log_density([0.7])
+
+    for data in (Y, Y + 1):
+        assert value(data) == pytest.approx(conjugate_density(0.7, data), rel=1e-5)
+
+
+def test_editing_data_afterwards_leaves_the_target_alone():
+    y = Y.copy()
+    target = Target.from_numpyro(models.conjugate, (y,))
+    y += 100
+    assert target.log_density([0.7]) == pytest.approx(conjugate_density(0.7, Y), rel=1e-5)
+
+
+def test_the_prior_part_includes_the_jacobian_of_its_constraint():
+    # This holds flowlib to the name that NumPyro gives the Jacobian's site.
+    def model():
+        numpyro.sample("y", dist.Normal(0, numpyro.sample("s", dist.LogNormal())), obs=1.0)
+
+    prior, total = Target.from_numpyro(model).prior_and_total(jnp.array([0.5]))
+    assert prior == pytest.approx(stats.norm.logpdf(0.5), rel=1e-5)
+    assert total - prior == pytest.approx(stats.norm(0, np.exp(0.5)).logpdf(1), rel=1e-5)
+
+
+def test_unconstrain_undoes_constrain():
+    target = Target.from_numpyro(models.constrained)
+    x = np.random.default_rng(0).normal(size=(2, 3, target.dim))
+    sites = target.constrain(x)
+    assert list(sites) == ["p", "chol", "cuts", "top", "below", "double"]
+    assert (sites["below"] < sites["top"]).all()
+    np.testing.assert_allclose(target.unconstrain(sites), x, atol=1e-4)
+
+
+def test_scan_and_enumeration_match_closed_forms():
+    level = np.array([0.1, 0.5, -0.2, 1.0])
+    expected = (
+        stats.norm.logpdf(np.diff(level, prepend=0)).sum() + stats.norm.logpdf(Y - level).sum()
+    )
+    assert Target.from_numpyro(models.walk, (Y,)).log_density(level) == pytest.approx(
+        expected, rel=1e-5
+    )
+
+    target = Target.from_numpyro(models.enumerated, (Y,))
+    each = np.log(0.3 * stats.norm(0.7, 1).pdf(Y) + 0.7 * stats.norm(-0.7, 1).pdf(Y))
+    assert target.log_density([0.7]) == pytest.approx(
+        each.sum() + stats.norm(0, 3).logpdf(0.7), rel=1e-5
+    )
+    np.testing.assert_allclose(target.pointwise_log_likelihood([0.7])["y"], each, rtol=1e-5)
+
+
+def test_threads_that_build_targets_at_once_get_their_own():
+    def build(shift):
+        return float(Target.from_numpyro(models.conjugate, (Y + shift,)).log_density([0.7]))
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(build, range(12)))
+    np.testing.assert_allclose(found, [conjugate_density(0.7, Y + s) for s in range(12)], rtol=1e-5)
+
+
+def counts():
+    numpyro.sample("n", dist.Poisson(numpyro.sample("rate", dist.Exponential())))
+
+
+def subsampled():
+    mu = numpyro.sample("mu", dist.Normal())
+    with numpyro.plate("rows", 4, subsample_size=2) as rows:
+        numpyro.sample("y", dist.Normal(mu), obs=jnp.asarray(Y)[rows])
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (counts, "Site 'n' is a discrete latent"),
+        (subsampled, "Plate 'rows' is subsampled"),
+        (lambda: numpyro.sample("y", dist.Normal(), obs=1.0), "no continuous latent"),
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (models.conjugate, "missing 1 required positional argument: 'y'"),
+        (lambda: bool(numpyro.sample("a", dist.Normal()) > 0), "jnp.where"),
+    ],
+)
+def test_a_model_that_cannot_be_sampled_says_why(model, message):
+    with pytest.raises(ModelError, match=message):
+        Target.from_numpyro(model)

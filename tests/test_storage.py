@@ -1,0 +1,142 @@
+import json
+import os
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flowlib
+from flowlib import FileFormatError, flows, storage
+from tests.families import FAMILIES
+
+SAVED = Path(__file__).parent / "saved"
+EXPECTED = json.loads((SAVED / "expected.json").read_text())
+
+
+def parts(path):
+    with safetensors.safe_open(path, "numpy") as opened:
+        return opened.metadata(), safetensors.numpy.load_file(path)
+
+
+def rewrite(path, description, tensors):
+    """A file with a made-up description and a checksum to match."""
+    text = json.dumps(description)
+    metadata = {"flowlib": "1", "flow": text, "sha256": storage._digest(text, tensors)}
+    safetensors.numpy.save_file(tensors, path, metadata)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_file_of_format_1_gives_the_numbers_that_it_gave_when_written(name):
+    flow = flowlib.load(SAVED / f"{name}.safetensors")
+    x, log_det = flow.forward_and_log_det([0.3, -1.2])
+    np.testing.assert_allclose([*np.asarray(x), log_det], EXPECTED[name], rtol=1e-4, atol=1e-5)
+
+
+def test_a_file_cut_anywhere_says_that_it_is_cut(tmp_path):
+    whole = (SAVED / "iaf.safetensors").read_bytes()
+    for size in [0, 3, 8, 9, 100, len(whole) - 200, len(whole) - 1]:
+        (tmp_path / "flow").write_bytes(whole[:size])
+        with pytest.raises(FileFormatError, match="cut short"):
+            flowlib.load(tmp_path / "flow")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"x,y\n1,2\n3,4\n", b"\x80\x04\x95 a pickle", safetensors.numpy.save({"a": np.ones(2)})],
+)
+def test_a_foreign_file_says_that_it_is_foreign(content, tmp_path):
+    (tmp_path / "flow").write_bytes(content)
+    with pytest.raises(FileFormatError, match="not a flowlib file"):
+        flowlib.load(tmp_path / "flow")
+
+
+def test_a_newer_file_says_to_upgrade(tmp_path):
+    metadata, tensors = parts(SAVED / "iaf.safetensors")
+    safetensors.numpy.save_file(tensors, tmp_path / "flow", metadata | {"flowlib": "2"})
+    with pytest.raises(FileFormatError, match="newer version"):
+        flowlib.load(tmp_path / "flow")
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    path = tmp_path / "flow"
+    path.write_bytes((SAVED / "iaf.safetensors").read_bytes())
+    os.truncate(path, 2**33)
+    with pytest.raises(FileFormatError, match="past the limit"):
+        flowlib.load(path)
+
+
+@settings(max_examples=60)
+@given(place=st.floats(0, 1, exclude_max=True), bit=st.integers(0, 7))
+def test_a_flipped_bit_never_changes_a_flow_silently(place, bit, tmp_path):
+    content = bytearray((SAVED / "spline.safetensors").read_bytes())
+    content[int(place * len(content))] ^= 1 << bit
+    (tmp_path / "flow").write_bytes(content)
+    try:
+        flow = flowlib.load(tmp_path / "flow")
+    except FileFormatError:
+        return
+    assert storage.digest(flow) == storage.digest(flowlib.load(SAVED / "spline.safetensors"))
+
+
+HOSTILE = st.recursive(
+    st.sampled_from(
+        [None, -1, 0, 10**12, 1e300, "os.system", "Chain", "Flow", "0", {"tensor": "0"}]
+    ),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.fixed_dictionaries({"kind": inner, "fields": inner})
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=120)
+@given(name=st.sampled_from(sorted(FAMILIES)), data=st.data())
+def test_a_made_up_description_can_neither_allocate_much_nor_import(name, data, tmp_path):
+    flowlib.load(SAVED / f"{name}.safetensors")  # whatever an honest file imports is now in
+    metadata, tensors = parts(SAVED / f"{name}.safetensors")
+    description = json.loads(metadata["flow"])
+
+    def slots(node):
+        for index, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield node, index
+            if isinstance(child, dict | list):
+                yield from slots(child)
+
+    if data.draw(st.booleans()):
+        node, index = data.draw(st.sampled_from(list(slots(description))))
+        node[index] = data.draw(HOSTILE)
+    else:
+        shape = data.draw(st.sampled_from([(), (0, 10**9), (9999, 0, 9999), (3,), (2, 2, 2)]))
+        tensors[data.draw(st.sampled_from(sorted(tensors)))] = np.ones(shape, np.float32)
+    rewrite(tmp_path / "flow", description, tensors)
+
+    modules = set(sys.modules)
+    tracemalloc.start()
+    try:
+        assert isinstance(flowlib.load(tmp_path / "flow"), flows.Part)
+    except FileFormatError as error:
+        assert "damaged" in str(error)
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 50e6
+    assert set(sys.modules) == modules
+
+
+def test_a_kill_during_save_leaves_the_old_file(tmp_path):
+    path = tmp_path / "flow"
+    flowlib.save(path, flows.Affine(1.0, 2.0))
+    script = (
+        "import os, sys, flowlib\n"
+        "os.fsync = lambda descriptor: os._exit(9)\n"
+        "flowlib.save(sys.argv[1], flowlib.flows.Affine(5.0, 5.0))"
+    )
+    assert subprocess.run([sys.executable, "-c", script, path], check=False).returncode == 9
+    assert flowlib.load(path).shift == 1.0

@@ -1,0 +1,71 @@
+"""The shape of the code: which way imports point, and what importing costs."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+# A module may import from its own layer and from those above it in this list.
+LAYERS = [
+    ["checks", "files", "progress"],
+    ["compute"],
+    ["flows"],
+    ["targets", "storage"],
+    ["fitting", "sampling", "scores"],
+    ["inference", "simulation", "trials", "fingerprint"],
+    ["cache", "plots", "widgets", "gallery"],
+    ["export"],
+    ["cli", "__main__", "__init__"],
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+SOURCES = sorted([*ROOT.glob("flowlib/**/*.py"), *ROOT.glob("widgets/*.py")])
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for path in SOURCES:
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        own = LEVEL[parts[parts[0] == "flowlib"]]
+        ours = [name for name in imported(path) if name.startswith("flowlib.")]
+        wrong += [(path.name, name) for name in ours if LEVEL[name.split(".")[1]] > own]
+    assert wrong == []
+
+
+def test_no_private_name_of_a_dependency_is_imported():
+    private = [
+        (path.name, name)
+        for path in SOURCES
+        for name in imported(path)
+        if any(part.startswith("_") and not part.endswith("__") for part in name.split("."))
+    ]
+    assert private == []
+
+
+def test_importing_flowlib_loads_nothing_heavy():
+    heavy = "marimo", "matplotlib", "arviz", "diffrax", "blackjax"
+    script = f"import sys, flowlib; print(*sorted(set({heavy}) & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_stops_a_call_that_would_run_for_hours():
+    script = (
+        "import os, signal, jax, flowlib\n"
+        "key, target = jax.random.key(0), flowlib.Target(lambda x: -x @ x, 1)\n"
+        "result = flowlib.nuts(key, target, progress_bar=False)\n"
+        "signal.signal(signal.SIGALRM, signal.default_int_handler); signal.alarm(1)\n"
+        "try: result.extend(key, 10**8, progress_bar=False)\n"
+        "except KeyboardInterrupt: print('stopped')"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=300) == b"stopped\n"
