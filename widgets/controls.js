@@ -6,7 +6,7 @@ export const ARROWS = {
   score: { label: "∇ log p̃", meaning: "the target's score, in x" },
   pulled: { label: "Jᵀ∇ log p̃", meaning: "that score, pulled back to z" },
   volume: { label: "∇ log |det J|", meaning: "toward where the flow expands" },
-  sum: { label: "sum", meaning: "NeuTra's force; −z if the flow is perfect" },
+  sum: { label: "sum", meaning: "NeuTra's force, ideally −z" },
 };
 const POINTS = {
   z: { label: "z", meaning: "the point in the base" },
