@@ -1,12 +1,14 @@
 """`fit_posterior`, with its defaults, on four tasks of sbibm (Lueckmann et al. 2021).
 
-    python -m benchmarks.simulation FOLDER [row ...] [--seed N] [--smoke]
+    python -m benchmarks.simulation FOLDER [row ...] [--seed N] [--folds N] [--smoke]
 
 FOLDER has a TASK.npz for each task, with `observations` (k, data dimension) and `references`
 (k, 10000, dimension). A row is named OBJECTIVE/BUDGET/TASK, and any start of a name, such as
 flow_matching/1e4, chooses all that match. The row `memory` makes a million draws.
 
 The score is C2ST: how often a classifier tells our draws from the reference's. 0.5 is perfect.
+The classifier takes far longer than training. --folds scores only the first N of its five folds,
+which estimates the same accuracy with more noise.
 Results are kept in benchmarks/results/simulation, and the table shows all that are there.
 """
 
@@ -42,7 +44,7 @@ PUBLISHED = {
 }
 
 
-def c2st(reference: np.ndarray, draws: np.ndarray) -> float:
+def c2st(reference: np.ndarray, draws: np.ndarray, folds: int) -> float:
     """sbibm's classifier two-sample test: two layers of 10·d units, in five folds."""
     from sklearn.model_selection import KFold, cross_val_score
     from sklearn.neural_network import MLPClassifier
@@ -50,8 +52,8 @@ def c2st(reference: np.ndarray, draws: np.ndarray) -> float:
     both = (np.concatenate([reference, draws]) - reference.mean(0)) / reference.std(0)
     labels = np.arange(len(both)) >= len(reference)
     classifier = MLPClassifier((10 * both.shape[1],) * 2, max_iter=10_000, random_state=1)
-    folds = KFold(5, shuffle=True, random_state=1)
-    return float(cross_val_score(classifier, both.astype(np.float32), labels, cv=folds).mean())
+    splits = list(KFold(5, shuffle=True, random_state=1).split(both))[:folds]
+    return float(cross_val_score(classifier, both.astype(np.float32), labels, cv=splits).mean())
 
 
 def timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
@@ -61,7 +63,7 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
     return result, time.perf_counter() - wall, time.process_time() - cpu
 
 
-def measure(row: str, folder: Path | None, seed: int) -> dict[str, Any]:
+def measure(row: str, folder: Path | None, seed: int, folds: int) -> dict[str, Any]:
     """One row. With no folder it is a tiny run against the task's own reference draws."""
     objective, budget, name = row.split("/")
     task, keys = tasks.ALL[name], jax.random.split(jax.random.key(seed), 3)
@@ -80,9 +82,9 @@ def measure(row: str, folder: Path | None, seed: int) -> dict[str, Any]:
     n = references.shape[1]
     fit.flow.sample(keys[2], 1, observations)  # compile before timing
     draws, _, drawing = timed(lambda: fit.flow.sample(keys[2], n, observations))
-    scores = [c2st(*pair) for pair in zip(references, np.asarray(draws), strict=True)]
+    scores = [c2st(*pair, folds) for pair in zip(references, np.asarray(draws), strict=True)]
     rate = n * len(observations) / drawing
-    return {"row": row, "seed": seed, "c2st": scores, "wall": wall, "cpu": cpu, "rate": rate}
+    return {"row": row, "folds": folds, "c2st": scores, "wall": wall, "cpu": cpu, "rate": rate}
 
 
 def memory() -> str:
@@ -99,9 +101,9 @@ def memory() -> str:
 def table(results: list[dict[str, Any]]) -> str:
     """A line for each row, with means over its seeds."""
     lines = [
-        "| row | seeds | C2ST | by observation | published: NPE, GenSBI "
+        "| row | seeds | folds | C2ST | by observation | published: NPE, GenSBI "
         "| training, CPU s | training, wall s | draws a CPU second |",
-        "|---" * 8 + "|",
+        "|---" * 9 + "|",
     ]
     for row in ROWS:
         if runs := [result for result in results if result["row"] == row]:
@@ -114,7 +116,8 @@ def table(results: list[dict[str, Any]]) -> str:
                 for values in (scores, PUBLISHED[row.partition("/")[2]])
             )
             lines.append(
-                f"| {row} | {len(runs)} | {scores.mean():.3f} | {each} | {published} "
+                f"| {row} | {len(runs)} | {min(run['folds'] for run in runs)} "
+                f"| {scores.mean():.3f} | {each} | {published} "
                 f"| {cpu:.0f} | {wall:.0f} | {rate:,.0f} |"
             )
     return "\n".join(lines)
@@ -125,10 +128,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("rows", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--folds", type=int, default=5, choices=range(1, 6))
     parser.add_argument("--smoke", action="store_true")
     arguments = parser.parse_args()
     if arguments.smoke:
-        print(table([measure(ROWS[0], None, arguments.seed)]))
+        print(table([measure(ROWS[0], None, arguments.seed, 1)]))
         return
     if arguments.folder is None or not (arguments.folder / "slcp.npz").is_file():
         parser.error("give the folder that holds sbibm's slcp.npz and the other tasks' files")
@@ -140,7 +144,7 @@ def main() -> None:
         print(memory())  # first, while the process's peak is still its own
     RESULTS.mkdir(parents=True, exist_ok=True)
     for row in (row for row in ROWS if row.startswith(starts)):
-        result = measure(row, arguments.folder, arguments.seed)
+        result = measure(row, arguments.folder, arguments.seed, arguments.folds)
         (RESULTS / f"{row.replace('/', '-')}-{arguments.seed}.json").write_text(json.dumps(result))
     print(table([json.loads(path.read_text()) for path in RESULTS.glob("*.json")]))
 

@@ -35,11 +35,9 @@ class Checkpoint:
             saved = storage.load_tree(self.path)
         except (storage.FileFormatError, IsADirectoryError):
             raise ValueError(refusal) from None
-        structure = jax.tree.structure(start)
+        leaves, structure = jax.tree.flatten(start)
         match saved:
-            case {"run": self.identity, "arrays": list(arrays)} if (
-                len(arrays) == structure.num_leaves
-            ):
+            case {"run": self.identity, "arrays": list(arrays)} if len(arrays) == len(leaves):
                 return jax.tree.unflatten(structure, arrays)
         raise ValueError(refusal)
 

@@ -106,7 +106,12 @@ class Layout(Part):
             raise ValueError("x's arrays are not described")
         if not all(type(size) is int and size > 0 for size in sizes):
             raise ValueError("x has an axis of length zero. For no context, pass x=None.")
-        if arrays > 1000 or len(sizes) > 4000 or not 0 < self.width <= MAX_WIDTH:
+        if (
+            arrays > 1000
+            or len(sizes) > 4000
+            or max([0, *sizes]) > MAX_WIDTH
+            or not 0 < self.width <= MAX_WIDTH
+        ):
             raise ValueError(
                 f"x is past the limit of {MAX_WIDTH:,} numbers in 1,000 arrays for one "
                 "observation. Summarise it first."

@@ -98,7 +98,7 @@ def _split(key: Array, module: Any, arrays: Sequence[np.ndarray]) -> tuple[Any, 
                 "embedding must be an instance of a Flax module, Linen or NNX; "
                 f"got a {type(module).__name__}."
             )
-        graph, weights, others = nnx.split(module, nnx.Param, ...)
+        graph, weights, *others = nnx.split(module, nnx.Param, ...)
         stateful = bool(jax.tree.leaves(others))
     if stateful:
         raise _Unsuitable(

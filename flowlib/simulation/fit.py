@@ -146,7 +146,7 @@ def read_simulations(
     if good.all():
         return draws, layout, rows
     failed = (
-        f"{np.sum(~good)} of {len(good)} simulations hold NaN or inf in theta or x "
+        f"{np.sum(~good)} of {len(draws)} simulations hold NaN or inf in theta or x "
         f"(first: row {good.argmin()})"
     )
     if good.sum() < least:
@@ -199,8 +199,8 @@ class _Model(NamedTuple):
             return self.path.loss(field.denoise, t, draw, noise)
 
         # Each row meets two opposite noises, whose errors cancel late in time.
-        both = jax.tree.map(lambda a: jnp.concatenate([a, a]), (encoded, self.path.time(u), draws))
-        return jax.vmap(one)(*both, jnp.concatenate([noise, -noise])).mean()
+        encoded, t, draws = (jnp.concatenate([a, a]) for a in (encoded, self.path.time(u), draws))
+        return jax.vmap(one)(encoded, t, draws, jnp.concatenate([noise, -noise])).mean()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,11 +47,11 @@ class Frame(Part):
     """θ = bounds(shift(x) + scale · correlate(y)), for standard coordinates y."""
 
     correlate: Correlate
+    bounds: Bounds | None
     intercept: Any = frozen()
     slope: Any = frozen()
     """The shift's slope in the features of x. It has no rows where no regression was made."""
     scale: Any = frozen()
-    bounds: Bounds | None
 
     def shift(self, features: Any) -> Any:
         """The linear prediction of unbounded θ."""
@@ -98,7 +98,7 @@ def fit_frame(
     root = np.linalg.cholesky(scatter / np.outer(scale, scale) + 1e-8 * np.eye(len(scale)))
     white = solve_triangular(root, ((standard - design @ coefficients) / scale).T, lower=True).T
     intercept, slope = centre + spread * coefficients[0], spread * coefficients[1:]
-    return Frame(Correlate(root), intercept, slope, spread * scale, bounds), squash(white)
+    return Frame(Correlate(root), bounds, intercept, slope, spread * scale), squash(white)
 
 
 def _unbound(

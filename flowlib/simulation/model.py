@@ -18,6 +18,7 @@ from flowlib.flows.ode import MAX_DIM
 from flowlib.flows.parts import Part
 from flowlib.simulation import solve
 from flowlib.simulation.context import Context, Layout, Observations
+from flowlib.simulation.embedding import Embedding
 from flowlib.simulation.frame import Frame
 from flowlib.simulation.network import ConditionedField, Encoder, Trunk
 from flowlib.simulation.paths import ProbabilityPath
@@ -172,9 +173,10 @@ class ConditionalFlow(Part):
         return eqx.tree_at(lambda flow: flow.encoder.embedding, self, whole)
 
     def check_loaded(self) -> None:
-        kinds = ProbabilityPath, Encoder, Trunk, Context, Frame
+        kinds: tuple[Any, ...] = ProbabilityPath, Encoder, Trunk, Context, Frame
         parts = self.path, self.encoder, self.trunk, self.context, self.frame
-        if not all(map(isinstance, parts, kinds)) or not isinstance(self.context.layout, Layout):
+        inner = self.context.layout, self.encoder.embedding
+        if not all(map(isinstance, parts + inner, (*kinds, Layout, Embedding | None))):
             raise ValueError("its parts are not those of a conditional flow")
         width, own = self.context.layout.width, self.encoder.embedding is None
         inputs = width if own else len(self.encoder.first.layers[0]["kernel"])
