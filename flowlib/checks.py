@@ -86,7 +86,7 @@ def floats(name: str, value: Any) -> Any:
     """A floating-point array. Its precision is kept, and a traced value stays traced."""
     try:
         if is_traced(value):
-            array = jnp.asarray(value)
+            array: Any = jnp.asarray(value)
         else:
             array = value if isinstance(value, jax.Array) else np.asarray(value)
         if array.dtype.kind in "cUS" or value is None:

@@ -1,9 +1,11 @@
 """How work is compiled and spread over cores and devices."""
 
+import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -11,13 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from threadpoolctl import threadpool_limits
 
-from flowlib import checks
+from flowlib import checks, precision  # noqa: F401  (imported for its effect)
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 BLOCK = 1024
+
+_blas_lock = threading.Lock()
+_blas_limits: list[Any] = []
 
 
 def compiled(function: Callable[..., Any], *, static: tuple[str, ...] = ()) -> Any:
@@ -66,6 +72,21 @@ def parallel(
         return collect(pool.map(call, items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C need not wait for the queue
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep NumPy's BLAS to one thread: on small matrices the others only spin on XLA's cores.
+
+    The setting is the whole process's, so the last of any overlapping callers restores it.
+    """
+    with _blas_lock:
+        _blas_limits.append(threadpool_limits(1, "blas"))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _blas_limits.pop().restore_original_limits()
 
 
 def spread(tree: T, axis: int = 0) -> T:

@@ -97,7 +97,7 @@ def test_bad_draws(fit, samples, message):
         (lambda: flowlib.pullback(targets.funnel(3), FLOW), "dimension 2 but the target has 3"),
         (
             lambda: flowlib.neutra(
-                KEY, Target.from_numpyro(models.triangle), flows.Bounds([0, 0], [1, 1])
+                KEY, Target.from_numpyro(models.triangle), flows.Bounds([0, 0], [1, 1], 0.1)
             ),
             "flow has bounds",
         ),

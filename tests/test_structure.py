@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # A module may import from its own layer and from those above it in this list.
 LAYERS = [
-    ["checks", "files", "progress"],
+    ["checks", "files", "precision", "progress"],
     ["compute"],
     ["flows"],
     ["targets", "storage"],

@@ -45,26 +45,26 @@ class AutoFlow:
         start, rest = eqx.partition(self._flow, trainable_mask(self._flow))
         leaves, structure = jax.tree.flatten(start)
         weights: Any = numpyro.param(f"{self.prefix}_flow", [jnp.asarray(leaf) for leaf in leaves])
-        flow = eqx.combine(structure.unflatten(weights), rest)
+        flow = eqx.combine(jax.tree.unflatten(structure, weights), rest)
         x: Any = numpyro.sample(
             f"_{self.prefix}_latent", flow.to_distribution(), infer={"is_auxiliary": True}
         )
         messages, log_det = sites.constrain(run if args or kwargs else first_run, layout, x)
-        values = {}
+        values: dict[str, Any] = {}
         for name, message in messages.items():
             value, event_dim = message["value"], message["fn"].event_dim
             # The first site carries the Jacobian of all the constraints.
             batch = jnp.shape(value)[: jnp.ndim(value) - event_dim]
             share = jnp.full(batch, 0.0 if values else -log_det / jnp.ones(batch).size)
             values[name] = numpyro.sample(name, dist.Delta(value, share, event_dim))
-        return values  # type: ignore[return-value]
+        return values
 
     def get_flow(self, params: dict[str, Any]) -> Flow:
         """The flow with the weights that SVI found."""
         if self._flow is None or f"{self.prefix}_flow" not in params:
             raise ValueError("params does not hold this guide's weights. Pass SVI's .params.")
         start, rest = eqx.partition(self._flow, trainable_mask(self._flow))
-        weights = jax.tree.structure(start).unflatten(params[f"{self.prefix}_flow"])
+        weights = jax.tree.unflatten(jax.tree.structure(start), params[f"{self.prefix}_flow"])
         return eqx.combine(weights, rest).after_training(checks.generator(jax.random.key(0)))
 
     def sample_posterior(

@@ -21,10 +21,10 @@ class Affine(Flow):
         flows.Affine([1000.0, 0.0], [0.001, 2.0])
     """
 
-    origin: Any = frozen()
-    unit: Any = frozen()
     offset: Any
     log_gain: Any
+    origin: Any = frozen()
+    unit: Any = frozen()
 
     def __init__(self, shift: ArrayLike, scale: ArrayLike) -> None:
         given = checks.finite("shift", shift), checks.finite("scale", scale)

@@ -121,7 +121,7 @@ def stack(parts: Sequence[Any]) -> Any:
 def unstack(stacked: Any) -> tuple[Any, ...]:
     """The inverse of `stack`."""
     leaves, structure = jax.tree.flatten(stacked)
-    return tuple(structure.unflatten(row) for row in zip(*leaves, strict=True))
+    return tuple(jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True))
 
 
 def check_depth(num_layers: Any) -> range:

@@ -38,8 +38,8 @@ class Bends(Part):
     factors: Any  # (features, 2): each feature is a product of two entries of `basis`
     mean: Any = frozen()  # (dim, features)
     log_scale: Any = frozen()  # (dim, features)
-    levels: Any  # a coordinate bends with coordinates of lower levels only
-    depth: int = eqx.field(static=True)  # above every level
+    levels: Any = frozen()  # a coordinate bends with coordinates of lower levels only
+    depth: int = eqx.field(static=True, default=1)  # above every level
 
     def __call__(self, u: Array) -> tuple[Array, Array]:
         table = basis(u)
@@ -65,7 +65,8 @@ class Triangular(Flow):
     unmix: Any = frozen()
     shift: Any = frozen()
     log_scale: Any = frozen()
-    bends: Bends | None
+    bends: Bends | None = frozen()
+
     knots: Any = frozen()  # None, or (dim, knots, 3): inputs, outputs and slopes
 
     @property

@@ -121,7 +121,7 @@ class FlowModel:
             own, rest = rest[: layer.num_params], rest[layer.num_params :]
             rows = own.reshape(len(layer.functions), -1)
             layers.append(Coupling(layer.functions[0].kind.from_params(rows)))
-        return ModelFlow(layers)
+        return ModelFlow(tuple(layers))
 
     @property
     def _functions(self) -> list[SizedFunction]:

@@ -122,7 +122,8 @@ class ContinuousFlow(Flow):
         determinant and a step backwards lands within `drift` of where it began.
         """
         times, block = list(np.asarray(self.times)), min(len(probes), compute.BLOCK)
-        states, faults = [probes], []
+        states = [probes]
+        faults: list[float] = []
         while True:
             for span in itertools.pairwise(times[len(faults) :]):
                 shared = self.field, np.array(span, np.float32), np.float32(drift)

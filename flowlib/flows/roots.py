@@ -1,12 +1,14 @@
 """Root-finding for the layers whose inverse has no closed form."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 Function = Callable[[Array], Array]
+State = Any  # a tuple of arrays
 
 
 def bracketed(function: Function, low: Array, high: Array) -> Array:
@@ -17,11 +19,11 @@ def bracketed(function: Function, low: Array, high: Array) -> Array:
     """
     epsilon = jnp.finfo(low.dtype).eps
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
+    def unfinished(state: State) -> Array:
         x, _, _, last, count = state
         return (last > 2 * epsilon * (jnp.abs(x) + 1e-3)) & (count < 200)
 
-    def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def refine(state: State) -> State:
         x, low, high, last, count = state
         value, slope = jax.jvp(function, (x,), (jnp.ones_like(x),))
         low, high = jnp.where(value < 0, x, low), jnp.where(value > 0, x, high)
@@ -38,11 +40,11 @@ def newton(function: Function, guess: Array) -> Array:
     """A root of a vector function near a guess, halving any step that does not help."""
     epsilon = jnp.finfo(guess.dtype).eps
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
+    def unfinished(state: State) -> Array:
         x, _, step, count = state
         return (jnp.abs(step).max() > 8 * epsilon * (1 + jnp.abs(x).max())) & (count < 40)
 
-    def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def refine(state: State) -> State:
         x, error, step, count = state
         trial = jnp.where(count == 0, x, x - step)
         jacobian, value = jax.jacfwd(lambda x: (function(x),) * 2, has_aux=True)(trial)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from threadpoolctl import threadpool_limits
 
 from flowlib import checks, compute
 from flowlib.inference import chains, verdict
@@ -58,9 +57,8 @@ def infer(
     proper = not (isinstance(target, Posterior) and target.improper.any())
     lanes = num_chains if compute.one_cpu() else 256
 
-    # Far from the mass, overflow is expected and read as zero density. The matrices are small,
-    # and BLAS threads would spin on the cores that XLA needs.
-    with jax.enable_x64(True), np.errstate(all="ignore"), threadpool_limits(1, "blas"):
+    # Far from the mass, overflow is expected and read as zero density.
+    with jax.enable_x64(True), np.errstate(all="ignore"), compute.one_blas_thread():
         with progress("infer", 4, progress_bar) as advance:
             survey, explored = _explore(rng, target, num_particles, advance)
             adapted = adapt(

@@ -14,7 +14,7 @@ from flowlib.targets.posterior import Posterior
 
 
 class Values(NamedTuple):
-    """Where the density or its gradient is not finite, `total` is −inf and `gradient` zero."""
+    """A density that is not finite counts as −inf, and a gradient that is not finite as zero."""
 
     total: np.ndarray
     prior: np.ndarray
@@ -37,13 +37,17 @@ class Evaluator:
         """The gradient is that of β total + (1 − β) prior."""
         size, self.count = len(x), self.count + len(x)
         rows = x[np.arange(-(-size // self._block) * self._block).clip(max=size - 1)]
-        # Launched together, the blocks of a cheap model need no threads to overlap.
-        blocks = [
-            _evaluate(self._density, b, beta) for b in rows.reshape(-1, self._block, self.dim)
-        ]
-        out = np.concatenate(blocks)[:size]
-        usable = np.isfinite(out).all(1) & np.isfinite(x).all(1)
-        out[~usable] = 0
+
+        def launch(blocks: np.ndarray) -> list[Any]:
+            return [_evaluate(self._density, block, beta) for block in blocks]
+
+        # Threads pay only once the work dwarfs the cost of starting them.
+        blocks = rows.reshape(-1, self._block, self.dim)
+        shares = min(len(blocks), 8 if self.cost * size > 1e6 and self.count > size else 1)
+        done = compute.parallel(launch, np.array_split(blocks, shares))
+        out = np.concatenate([block for share in done for block in share])[:size]
+        usable = np.isfinite(out[:, :2]).all(1) & np.isfinite(x).all(1)
+        out[~usable[:, None] | ~np.isfinite(out)] = 0
         return Values(np.where(usable, out[:, 0], -np.inf), out[:, 1], out[:, 2:])
 
 

@@ -114,7 +114,7 @@ class Kernel:
         log_p, log_weight, _, gain = np.moveaxis(numbers, -1, 0)
         proposed, jump_gain = moves[1][:, :-1, :, 2], moves[1][:, :-1, :, 3]
         return Trace(
-            points, log_p, log_weight, proposed.swapaxes(1, 2), 
+            points, log_p, log_weight, proposed.swapaxes(1, 2),
             np.exp(jump_gain.clip(max=0)).mean(1), np.exp(gain.clip(max=0)),
             gain < -1000, leapfrogs, sizes,
         )  # fmt: skip

@@ -55,7 +55,7 @@ def _rungs(draws: Draws, peaks: list[Peak], judge: _Judge) -> Iterator[Blend]:
     dim, alone = draws.x.shape[1], np.ones(1)
     natural = np.arange(dim)
     mean, covariance = moments.covariance(draws.x, draws.weights)
-    by_score = moments.score_covariance(draws.x, draws.gradient, draws.weights)
+    by_score = moments.score_covariance(draws.x, draws.gradient, draws.weights, flat=1e-13)
     whole = (1.0, mean, moments.cholesky(covariance))
     centre = mean + by_score @ (draws.weights @ draws.gradient)
     yield Blend([Piece.gaussian(centre, moments.cholesky(by_score))], alone, natural)

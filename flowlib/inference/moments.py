@@ -40,7 +40,9 @@ def tamed(x: np.ndarray, limit: float = 4.0) -> np.ndarray:
     return centre + (x - centre) / np.maximum(worst / limit, 1)
 
 
-def score_covariance(x: np.ndarray, gradient: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def score_covariance(
+    x: np.ndarray, gradient: np.ndarray, weights: np.ndarray, *, flat: float = 1e-3
+) -> np.ndarray:
     """The geometric mean of Cov(x) and Cov(∇ log p)⁻¹.
 
     It minimises the Fisher divergence among Gaussians, and for a Gaussian target it is exact
@@ -49,11 +51,11 @@ def score_covariance(x: np.ndarray, gradient: np.ndarray, weights: np.ndarray) -
     """
     spread, force = covariance(x, weights)[1], covariance(gradient, weights)[1]
     variance = np.maximum(np.diag(spread), 1e-200)
-    # A flat density has no gradient to speak of, and then the spread alone decides.
-    floor = 1e-3 / variance
+    # Where gradient variance times variance is under `flat`, the spread alone decides.
+    floor = flat / variance
     if len(x) < 2 * x.shape[1]:
         return np.diag(np.sqrt(variance / np.maximum(np.diag(force), floor)))
     factor = cholesky(spread)
     values, vectors = np.linalg.eigh(factor.T @ force @ factor)
-    root = factor @ vectors * np.where(values > 1e-3, np.maximum(values, 1e-3), 1) ** -0.25
+    root = factor @ vectors * np.where(values > flat, values, 1) ** -0.25
     return root @ root.T

@@ -95,16 +95,16 @@ class Survey:
 
     def _examine(self, summits: Summits) -> None:
         left = np.argsort(-summits.height)
-        for peak in self.peaks:
-            left = self._claim(peak, summits, left)
+        for known in self.peaks:
+            left = self._claim(known, summits, left)
         dim, tries = self.evaluate.dim, min(MAX_PEAKS, max(4, 4096 // self.evaluate.dim))
         while len(left) and tries:
             first, tries = left[0], tries - 1
-            self.rugged |= bool(self.peaks)
             weighty = self.weighty()
             # A summit this far below a weighty peak would need e⁸ times its width, in every
             # direction, to matter.
             if weighty and summits.height[first] < min(p.height for p in weighty) - 8 * dim - 10:
+                self.rugged |= len(left) > len(summits.x) / 5  # a few are only stalled climbs
                 return
             if len(weighty) >= MAX_PEAKS:
                 break
@@ -113,6 +113,7 @@ class Survey:
                 left = left[np.abs(summits.height[left] - summits.height[first]) > 1e-3]
             else:
                 self.peaks.append(peak)
+                self.rugged |= len(self.peaks) > 1
                 left = self._claim(peak, summits, left)
         lowest = min((peak.height for peak in self.weighty()), default=np.inf)
         high = left[summits.height[left] > lowest - 1]

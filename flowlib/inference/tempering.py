@@ -116,7 +116,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 def _metric(particles: _Particles) -> np.ndarray:
     weights = np.full(len(particles.x), 1 / len(particles.x))
     x, gradient = moments.tamed(particles.x), moments.tamed(particles.gradient)
-    if len(x) < 8 * x.shape[1]:  # too few distinct particles to trust with correlations
+    if len(x) < 4 * x.shape[1]:  # too few distinct particles to trust with correlations
         spread, force = (moments.centre_and_spread(values)[1] for values in (x, gradient))
         return np.diag(np.minimum(np.sqrt(spread / force), 3 * spread))
     return moments.cholesky(moments.score_covariance(x, gradient, weights))

@@ -53,7 +53,7 @@ def review(survey: Survey, explored: Exploration, adapted: Adapted) -> Witnesses
 
     if len(survey.unexamined):
         usual = max(np.quantile(log_p - blend.log_prob(x), 0.9), log_z)
-        beyond = np.mean(excess(survey.evaluate, blend, survey.unexamined[:512]) > usual + 5)
+        beyond = float(np.mean(excess(survey.evaluate, blend, survey.unexamined[:512]) > usual + 5))
     if np.exp(logsumexp([-np.inf, *lucky]) - log_z) > 0.03 or beyond > 0.1 or swamped:
         message = (
             "Independent searches keep finding different modes, so some are probably still "

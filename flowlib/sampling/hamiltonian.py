@@ -155,7 +155,9 @@ def _sample(
                     sampler = dataclasses.replace(sampler, chains=chains)
         chains = sampler.chains._replace(log_step=sampler.chains.averaging[0])
         sampler = dataclasses.replace(sampler, chains=chains)
-        none = {name: np.zeros((num_chains, 0), kind) for name, kind in _STATS.items()}
+        none: dict[str, Any] = {
+            name: np.zeros((num_chains, 0), kind) for name, kind in _STATS.items()
+        }
         empty = Result(
             method, target, flow, start[:, None][:, :0], none, spent, sampler, notes=(NO_SEARCH,)
         )
@@ -177,10 +179,7 @@ def _starting_points(
 
 def nowhere_finite(target: Target) -> str:
     """The message for a target with no usable point."""
-    return (
-        f"The log density of {target.name} or its gradient is not finite at any point tried. "
-        f"{target.diagnose()}"
-    )
+    return f"The log density of {target.name} is not finite at any point tried. {target.diagnose()}"
 
 
 def _windows(num_warmup: int) -> list[tuple[int, bool]]:

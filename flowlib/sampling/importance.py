@@ -79,7 +79,7 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
             "No draw of the flow has a finite weight. Check that the flow was fitted to this "
             "target, in its unconstrained coordinates."
         )
-    return WeightedDraws(x, log_weights)
+    return WeightedDraws(np.asarray(x), log_weights)
 
 
 def efficiency(log_weights: np.ndarray) -> float:

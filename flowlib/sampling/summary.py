@@ -66,7 +66,8 @@ def summarise(result: "Result") -> Summary:
 
 def _rows(result: "Result", name: str) -> list[tuple[str, ...]]:
     draws, checks = result.samples[name], result.diagnostics[name]
-    rows = []
+    rows: list[tuple[str, ...]] = []
+
     for index in itertools.islice(np.ndindex(draws.shape[2:]), ROWS_PER_SITE):
         column = draws[(..., *index)].astype(float)
         with np.errstate(invalid="ignore"):
@@ -81,7 +82,9 @@ def _rows(result: "Result", name: str) -> list[tuple[str, ...]]:
             f"{low:.{digits}g}",
             f"{high:.{digits}g}",
         )
-        rows.append((entry_name(name, index), *moments, *_checks(*(c[index] for c in checks))))
+        rows.append(
+            (entry_name(name, index), *moments, *_checks(*(float(c[index]) for c in checks)))
+        )
     if (left := checks.r_hat.size - len(rows)) > 0:
         r_hat, bulk, tail = (values.ravel()[len(rows) :] for values in checks)
         worst = _checks(np.fmax.reduce(r_hat), np.fmin.reduce(bulk), np.fmin.reduce(tail))

@@ -125,7 +125,7 @@ class Posterior(Target):
         with self._precision():
             names = sites.non_finite(self.source.run, self.layout)
         if not names:
-            return "Check the model for a square root, a logarithm or a jnp.where with no gradient."
+            return super().diagnose()
         return f"Check site {names[0]!r}: its data or parameters may be NaN or outside its support."
 
     def observations(self) -> dict[str, np.ndarray]:

@@ -118,3 +118,9 @@ def test_a_transform_reparameterises_a_site_without_changing_its_density():
     np.testing.assert_allclose(
         jax.jit(lambda d: d.log_prob(x))(flow.to_distribution()), expected, rtol=1e-5
     )
+
+
+def test_the_default_variational_flow_finds_a_target_in_other_units(key):
+    target = targets.gaussian_mixture([[5000.0, -1.0]], [[300.0, 0.002]])
+    fit = flowlib.fit_variational(key, target, num_steps=1000, **QUIET)
+    assert fit.losses[-100:].mean() == pytest.approx(0, abs=0.03)
