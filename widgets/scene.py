@@ -159,7 +159,8 @@ class Scene:
         """Draws that show where the target is, so that a mode the flow has missed is in view."""
         found = [] if self.result is None else [np.concatenate(self.result.unconstrained)]
         if self.probe.target.sampler is not None:
-            found.append(np.asarray(self.probe.target.sample(jax.random.key(0), 1024), float))
+            with jax.enable_x64(True):
+                found.append(np.asarray(self.probe.target.sample(jax.random.key(0), 1024)))
         return found
 
 

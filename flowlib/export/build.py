@@ -1,5 +1,6 @@
 """Running notebooks, and putting their pages in place only once every one has run."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from pathlib import Path
 from flowlib import gallery
 from flowlib.export import assets, pages
 from flowlib.files import write_atomically
+
+# marimo's warnings, and its lines on the cells that merely followed a failed one.
+_NOISE = re.compile(r"^\[W |Export was successful|[Aa]n ancestor raised")
 
 
 class ExportError(ValueError):
@@ -73,11 +77,7 @@ def _run(source: Path, scratch: Path) -> str:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode != 0:
         log = (done.stdout + done.stderr).decode(errors="replace").strip().splitlines()
-        causes = [
-            line
-            for line in log
-            if "Export was successful" not in line and "ancestor" not in line.lower()
-        ]
+        causes = [line for line in log if not _NOISE.search(line)]
         raise ExportError(
             f"{source.name} failed, so nothing was exported. Repair it with `marimo edit`.\n"
             + "\n".join(causes[-20:])

@@ -60,6 +60,16 @@ def test_a_new_sharpness_or_flow_is_followed_without_tracing_again():
     assert not traces
 
 
+def test_a_flow_first_used_in_float32_is_still_read_in_float64():
+    target, flow = targets.gaussian_mixture([[1e6 + 0.01]], 1e-4), flows.Affine(1e6 + 0.01, 1e-4)
+    target.log_density(flow.forward([0.0]))
+    viewer = GradientViewer(target, flow)
+    assert viewer.get_state()["_drawn"]["x"]["half"][0] < 1e-3
+    reply = ask(viewer, {"kind": "z", "at": [1.5, 0]})
+    assert reply["x"][0] == pytest.approx(1e6 + 0.01015, abs=1e-8)
+    assert reply["pulled"][0] == pytest.approx(-1.5, rel=1e-4)
+
+
 def test_a_slice_moves_the_base_coordinates_that_feed_it(sliced):
     sliced.coordinates = ("far", "wide")
     reply = ask(sliced, {"kind": "x", "at": [1e6 + 1, -2], "near": [0, 0]})
