@@ -234,7 +234,7 @@ def _(TransformReparam, dist, mo, numpyro):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    `flowlib.neutra(key, target, flow)` is the first model in one call. Below, `trial` runs NUTS on a model or a target, and records what the draws cost. These controls set every run on the board. The pullback's thin seams make a few trajectories diverge. A higher target acceptance trades those for much shorter steps.
+    `flowlib.neutra(key, target, flow)` is the first model in one call. Below, `trial` runs NUTS on a model or a target, and records what the draws cost. These controls set every run through a flow on the board. The gaps between cells become thin seams in $z$, which need short steps. A lower target acceptance is quicker, but its long steps seldom enter the seams, and a short run then puts too much on the filled cells.
     """)
 
 
@@ -243,8 +243,8 @@ def _(mo):
     chains = mo.ui.dropdown([1, 2, 4], value=4, label="Chains")
     warmup = mo.ui.dropdown([100, 200, 500], value=200, label="Warm-up")
     length = mo.ui.dropdown([200, 500, 1000, 2000], value=500, label="Draws a chain")
-    tree_depth = mo.ui.dropdown([4, 6, 8], value=6, label="Tree depth")
-    acceptance = mo.ui.dropdown([0.6, 0.8, 0.95], value=0.6, label="Target acceptance")
+    tree_depth = mo.ui.dropdown([4, 6, 8], value=4, label="Tree depth")
+    acceptance = mo.ui.dropdown([0.6, 0.8, 0.95], value=0.8, label="Target acceptance")
     mo.hstack([chains, warmup, length, tree_depth, acceptance], justify="start", wrap=True, gap=1)
     return acceptance, chains, length, tree_depth, warmup
 
@@ -307,6 +307,11 @@ def _(exact, mo, plots, right, scores, sharpness, wrong):
                 f"The exact share is {exact:.1%}. NeuTra gives **{right_score.mass:.1%}** ± {right_score.mass_error:.1%}, and the mistake **{wrong_score.mass:.1%}** ± {wrong_score.mass_error:.1%} (standard errors). "
                 "Squaring a density sharpens it, so the mistake *looks* like the better sampler unless you know the answer. "
                 "More draws would not help: R-hat and its kin check that the chains sample the model, not that the model is the right one."
+                + (
+                    " NeuTra is also over three standard errors out, so these chains are too short: raise the draws or the target acceptance."
+                    if abs(right_score.mass - exact) > 3 * right_score.mass_error
+                    else ""
+                )
             ),
         ]
     )
@@ -454,7 +459,7 @@ def _(annealed, direct, found, gallery, mo, plots, scores, sharpness, stages):
                     plots.losses(
                         {"annealed": ("BNAF", _annealed)},
                         "With annealing",
-                        ylabel="KL from the stage's board",
+                        ylabel="KL, in nats",
                         top=1.5,
                         stages=_names,
                     ),
@@ -464,7 +469,7 @@ def _(annealed, direct, found, gallery, mo, plots, scores, sharpness, stages):
                 f"All 8 cells were found by **{found(direct).count(8)} of {len(direct)}** seeds without annealing, and **{found(annealed).count(8)} of {len(annealed)}** with it. "
                 "A cell counts as found when it has over 0.5% of the draws. "
                 f"In the worst seed, {_worst[0]:.0%} of the mass was in the wrong cell without annealing, and {_worst[1]:.0%} with it. "
-                "The annealed loss jumps at each stage, because the target has changed under the flow."
+                "The annealed loss is measured from each stage's own board, and jumps when that sharpens."
                 + (
                     " No seed dropped a cell here: try a sharper board, or more seeds."
                     if min(found(direct)) == 8
@@ -630,15 +635,13 @@ def _(mo):
     mo.md(r"""
     ## Every method, side by side
 
-    Total variation is the share of the mass that is in the wrong cell, with the outside as one more cell. Effective draws are those of the worse coordinate, and their cost leaves out fitting, compiling and warm-up. A flow's own draws are independent but biased, so they have no such figure. Plain NUTS, whose gradients cost next to nothing, gets chains ten times as long.
+    Total variation is the share of the mass that is in the wrong cell, with the outside as one more cell. Effective draws are those of the worse coordinate, and their cost leaves out fitting, compiling and warm-up. A flow's own draws are independent but biased, so they have no such figure. Plain NUTS keeps its default settings and, since its gradients cost next to nothing, gets chains ten times as long.
     """)
 
 
 @app.cell(hide_code=True)
-def _(board, cached, key, length, mo, sampling, trial):
-    plain = cached(trial)(
-        key, board, **sampling | {"num_samples": 10 * length.value}
-    )  # calls flowlib.nuts
+def _(board, cached, key, length, mo, trial):
+    plain = cached(trial)(key, board, num_samples=10 * length.value)  # calls flowlib.nuts
     mo.show_code()
     return (plain,)
 
@@ -685,8 +688,8 @@ def _(
                         f"on filled cells (exact: {exact:.1%})": f"{marks[name].mass:.1%}\u00a0±\u00a0{marks[name].mass_error:.1%}",
                         "cells found": marks[name].cells_found,
                         "total variation": f"{marks[name].total_variation:.3f}",
-                        "effective draws a gradient": f"{run.per_gradient:.4f}" if run else "–",
-                        "effective draws a second": f"{run.per_second:,.0f}" if run else "–",
+                        "effective draws a gradient": f"{run.per_gradient:.2g}" if run else "–",
+                        "effective draws a second": f"{run.per_second:,.1f}" if run else "–",
                         "divergences": run.divergences if run else "–",
                         "draws": f"{x.size // 2:,}",
                     }
