@@ -46,7 +46,7 @@ def sample(
         rows.append(evaluate(2 * _nodes(new).astype(float) / SIDE - 1))
         values, order = np.concatenate(rows), np.argsort(keys)
         patches = values[order[np.searchsorted(keys, stencils, sorter=order)]]
-        top = _brightest(values[:, 0])
+        top = _brightest(rows[0][:, 0], values[:, 0])
 
         score = _blur(patches[..., 0] - top) * cells[:, 2] / size
         score *= 30 if line else 1  # a curve shows a kink that a shade would hide
@@ -78,10 +78,13 @@ def _nodes(keys: np.ndarray) -> np.ndarray:
     return np.column_stack([keys % 2**16, keys // 2**16])
 
 
-def _brightest(log_density: np.ndarray) -> float:
-    """The level drawn at full colour. One thin spike may not leave the rest of a panel blank."""
-    finite = log_density[np.isfinite(log_density)]
-    return float(max(np.quantile(finite, 0.995), finite.max() - 3)) if len(finite) else 0.0
+def _brightest(even: np.ndarray, every: np.ndarray) -> float:
+    """The log density drawn at full colour, from the evenly spaced nodes and from all of them.
+
+    A thin ridge may not leave the rest of a panel blank, nor a lone narrow peak flood it.
+    """
+    even, every = even[np.isfinite(even)], every[np.isfinite(every)]
+    return float(max(np.quantile(even, 0.995), every.max() - 5)) if len(even) else 0.0
 
 
 def _blur(patches: np.ndarray) -> np.ndarray:

@@ -73,6 +73,7 @@ def _run(source: Path, scratch: Path) -> str:
         source = Path(shutil.copy(source, scratch))
     page = scratch / "page.html"
     command = [sys.executable, "-m", "marimo", "export", "html", "--no-sandbox", "--force"]
+    command += ["--no-include-code"]  # as in the app: a hidden cell may hold a password
     command += ["--output", str(page.absolute()), str(source.absolute())]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode != 0:

@@ -5,7 +5,7 @@ import re
 import string
 from collections.abc import Mapping
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from flowlib.export import assets
 from flowlib.gallery import Card
@@ -14,12 +14,14 @@ MARK = '<meta name="generator" content="flowlib export" />'
 
 _HERE = Path(__file__).parent
 _CDN = r"https://cdn\.jsdelivr\.net/npm/@marimo-team/frontend@[^/]+/dist"
+_LINK = re.compile(r'(?<=href=\\")\?file=([\w%.-]+)')  # outputs are HTML within JSON
 
 
 def notebook(page: str, links: Mapping[str, str]) -> str:
     """marimo's export, with nothing left to fetch from its CDN.
 
-    `links` gives the page of each notebook file, for links written as `?file=neutra.py`.
+    `links` gives the page of each notebook file, for links written as `?file=neutra.py`. A link
+    to any other notebook goes to the index.
     """
     entry = re.search(rf'<script [^<>]*src="{_CDN}/assets/([^"]+)"[^<>]*></script>', page)
     if entry is None:
@@ -33,9 +35,7 @@ def notebook(page: str, links: Mapping[str, str]) -> str:
         f"{(_HERE / 'start.js').read_text(encoding='utf-8')}</script>"
     )
     page = re.sub(rf'\s*<link [^<>]*href="{_CDN}/[^<>]*>', "", page.replace(entry[0], start))
-    for file, name in links.items():
-        page = page.replace(f'href=\\"?file={quote(file)}', f'href=\\"{quote(name)}')
-    return page
+    return _LINK.sub(lambda link: quote(links.get(unquote(link[1]), "index.html")), page)
 
 
 def index(cards: Mapping[str, Card]) -> str:

@@ -78,6 +78,11 @@ def test_the_page_says_what_needs_a_kernel_and_keeps_markup_as_text(page):
     assert page.get_by_role("link", name="this page").get_attribute("href") == "viewers.html"
 
 
+def test_the_notebook_source_is_not_published(site):
+    assert "SHUFFLED" in NOTEBOOK.read_text()
+    assert "SHUFFLED" not in (site / "viewers.html").read_text()
+
+
 def test_the_site_also_works_from_a_folder_of_a_web_server(browser, site):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=site.parent)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
