@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import threadpool_limits
@@ -141,7 +140,7 @@ def map_points(function: Callable[..., Any], shared: Any, points: Any, **options
         return map_rows(function, shared, points, **options)
     rows = _reshape(points, (math.prod(batch), points.shape[-1]))
     out = map_rows(function, shared, rows, **options)
-    return jax.tree.map(lambda leaf: jnp.asarray(_reshape(leaf, batch + leaf.shape[1:])), out)
+    return jax.tree.map(lambda leaf: jax.device_put(_reshape(leaf, batch + leaf.shape[1:])), out)
 
 
 def map_keys(function: Callable[..., Any], shared: Any, key: jax.Array, n: int) -> Any:

@@ -43,14 +43,19 @@ def trial(
 ) -> Trial:
     """Run `nuts`, or with a flow `neutra`, on a target or on a NumPyro model with a site "x".
 
-    `options` go to the sampler. The first 100 draws compile everything, and the rest are timed.
+    NeuTra is run as published, with no jumps. `options` go to the sampler.
+    The first 100 draws compile everything, and the rest are timed.
     """
     rng = checks.generator(key)
     rest = checks.count("num_samples", num_samples, least=UNTIMED + 1) - UNTIMED
     seen = target if isinstance(target, Target) else Target.from_numpyro(target, model_args)
     options |= {"num_samples": UNTIMED, "progress_bar": progress_bar}
     first = checks.new_key(rng)
-    result = nuts(first, seen, **options) if flow is None else neutra(first, seen, flow, **options)
+    result = (
+        nuts(first, seen, **options)
+        if flow is None
+        else neutra(first, seen, flow, jumps=False, **options)
+    )
     if "x" not in result.samples:
         raise ValueError(f'The model has no site "x" to score; it has {list(result.samples)}.')
     start = time.perf_counter()

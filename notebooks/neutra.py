@@ -234,7 +234,7 @@ def _(TransformReparam, dist, mo, numpyro):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    `flowlib.neutra(key, target, flow)` is the first model in one call. Below, `trial` runs NUTS on a model or a target, and records what the draws cost. These controls set every run through a flow on the board. The gaps between cells become thin seams in $z$, which need short steps. A lower target acceptance is quicker, but its long steps seldom enter the seams, and a short run then puts too much on the filled cells.
+    `flowlib.neutra(key, target, flow, jumps=False)` is the first model in one call. (By default it also proposes fresh draws of the base, which mixes much faster. This notebook studies the method as published.) Below, `trial` runs NUTS on a model or a target, and records what the draws cost. These controls set every run through a flow on the board. The gaps between cells become thin seams in $z$, which need short steps. A lower target acceptance is quicker, but its long steps seldom enter the seams, and a short run then puts too much on the filled cells.
     """)
 
 

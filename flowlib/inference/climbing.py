@@ -30,11 +30,12 @@ def climb(evaluate: Evaluator, x: np.ndarray, scale: np.ndarray) -> Summits:
     metric = scale[alive] / (np.abs(gradient) + 1e-3 / scale[alive])
     steps, changes = np.zeros((2, len(x), MEMORY, x.shape[1]))
     length, quiet = np.ones(len(x)), np.zeros(len(x), int)
+    boost = np.ones_like(x)
     found = [Summits(x[:0], height[:0], x[:0])]
     for _ in range(ITERATIONS):
         if not len(x):
             break
-        move = length[:, None] * _direction(gradient, metric, steps, changes)
+        move = length[:, None] * _direction(gradient, metric * boost, steps, changes)
         promised = np.sum(move * gradient, axis=1)
         new_height, _, new_gradient = evaluate(x + move)
         gain = new_height - height
@@ -51,15 +52,20 @@ def climb(evaluate: Evaluator, x: np.ndarray, scale: np.ndarray) -> Summits:
         gradient[better] = new_gradient[better]
         # One quiet step is no proof: along a curved ridge they are common.
         quiet = (quiet + 1) * ((promised < 1e-5 * length) & (np.abs(gain) < 1e-4))
+        # A coordinate whose gradient did not even change may be in far larger units than thought.
+        idle = (better & (quiet > 0))[:, None] & (np.abs(change) < 0.3 * np.abs(gradient))
+        boost = np.where((curved & (quiet == 0))[:, None], 1, np.where(idle, 100 * boost, boost))
         done = (quiet >= np.where(promised < 1e-12, 1, 3)) & steps[:, 0].any(1)
+        done &= ~(idle & (boost < 1e24)).any(1)
         found.append(Summits(x[done], height[done], metric[done]))
         # After a failure, step to the top of the parabola through what is known.
         shrink = np.nan_to_num(promised / (2 * (promised - gain))).clip(0.03, 0.5)
         straight = gain > 0.9 * promised  # no sign of a top yet, so stride out
         length = np.where(better, np.where(straight, 4 * length, 1.0), shrink * length)
         going = ~done & (length > 1e-14) & (promised > 0) & np.isfinite(promised)
-        x, height, gradient, metric, steps, changes, length, quiet = (
-            array[going] for array in (x, height, gradient, metric, steps, changes, length, quiet)
+        x, height, gradient, metric, steps, changes, length, quiet, boost = (
+            array[going]
+            for array in (x, height, gradient, metric, steps, changes, length, quiet, boost)
         )
     return Summits(*map(np.concatenate, zip(*found, strict=True)))
 

@@ -12,6 +12,7 @@ from jax import Array
 
 from flowlib import checks, compute
 from flowlib.flows import Flow
+from flowlib.flows.base import normal_log_prob
 from flowlib.progress import Advance, progress
 from flowlib.sampling.problems import Problem, divergence_problem
 from flowlib.sampling.result import Result, joined
@@ -41,7 +42,7 @@ def nuts(
     result = flowlib.nuts(key, targets.crescent())
     """
     return _sample(
-        key, check_target(target), None, num_chains, num_samples, num_warmup,
+        key, check_target(target), None, False, num_chains, num_samples, num_warmup,
         max_tree_depth, target_accept_prob, progress_bar,
     )  # fmt: skip
 
@@ -54,6 +55,7 @@ def neutra(
     num_chains: int = 4,
     num_samples: int = 1000,
     num_warmup: int = 300,
+    jumps: bool = True,
     max_tree_depth: int = 10,
     target_accept_prob: float = 0.8,
     progress_bar: bool = True,
@@ -61,13 +63,15 @@ def neutra(
     """NUTS on the pullback, with the draws pushed through the flow.
 
     The draws follow the target through any flow; a better flow only makes them cheaper
-    (Hoffman et al. 2019, arXiv:1903.03704).
+    (Hoffman et al. 2019, arXiv:1903.03704). With `jumps`, each transition starts by proposing a
+    fresh draw of the base, with a Metropolis test. That crosses the seams that a flow leaves
+    between modes, for one more gradient. `jumps=False` is the method as published.
 
         result = flowlib.neutra(key, target, flowlib.fit_variational(key, target).flow)
     """
     checks.instance("flow", flow, Flow, "Pass a Fit's .flow, or use flowlib.nuts.")
     return _sample(
-        key, check_target(target), flow, num_chains, num_samples, num_warmup,
+        key, check_target(target), flow, bool(jumps), num_chains, num_samples, num_warmup,
         max_tree_depth, target_accept_prob, progress_bar,
     )  # fmt: skip
 
@@ -87,6 +91,7 @@ class _Nuts:
     chains: _Chains
     depth: int
     accept: float
+    jumps: bool
 
     def run(
         self, key: Array, steps: int, adapt: bool, advance: Advance
@@ -98,7 +103,7 @@ class _Nuts:
         )
         for first in range(0, steps, CHUNK):
             size = min(CHUNK, steps - first)
-            shared = self.depth, self.density, self.accept, adapt, first, size
+            shared = self.depth, self.density, self.accept, self.jumps, adapt, first, size
             if compute.one_cpu():  # apart, no chain waits for another's longer tree
                 each = [jax.tree.map(lambda a: a[i], (keys, chains)) for i in range(len(keys))]  # noqa: B023
                 done = compute.parallel(lambda own: _one_chain(*shared, *own), each)  # noqa: B023
@@ -126,6 +131,7 @@ def _sample(
     key: Array,
     target: Target,
     flow: Flow | None,
+    jumps: bool,
     num_chains: int,
     num_samples: int,
     num_warmup: int,
@@ -144,7 +150,7 @@ def _sample(
         seen = target if flow is None else pullback(target, flow)
         start = _starting_points(rng, seen, num_chains, from_base=flow is not None)
         chains = _retuned(_Chains(start, np.ones_like(start), np.full(num_chains, -1.0), None))
-        sampler, spent = _Nuts(jax.device_put(seen.density), chains, depth, accept), 0
+        sampler, spent = _Nuts(jax.device_put(seen.density), chains, depth, accept, jumps), 0
         with progress(method, num_warmup, progress_bar) as advance:
             for steps, slow in _windows(num_warmup):
                 sampler, x, stats = sampler.run(checks.new_key(rng), steps, True, advance)
@@ -229,6 +235,7 @@ def _transitions(
     depth: int,
     density: Density,
     accept: Array,
+    jumps: Array,
     adapt: Array,
     first: Array,
     size: Array,
@@ -238,13 +245,29 @@ def _transitions(
     """Up to a chunk of transitions of one chain. Warm-up and sampling share this program."""
     import blackjax
     from blackjax.adaptation import step_size
+    from blackjax.mcmc.hmc import HMCState
 
     kernel = blackjax.nuts.build_kernel()
     _, average, _ = step_size.dual_averaging_adaptation(accept)  # type: ignore[arg-type]
 
+    def jump(old: Any, index: Array, first_key: Array, second_key: Array) -> Any:
+        # A chunk's first "jump" is to where the chain is, so the density is compiled once less.
+        fresh = jax.random.normal(first_key, old.position.shape)
+        new = blackjax.nuts.init(jnp.where(index == 0, old.position, fresh), density)
+        gain = (
+            new.logdensity - normal_log_prob(fresh) - old.logdensity + normal_log_prob(old.position)
+        )
+        usable = jnp.isfinite(gain + new.logdensity_grad.sum())
+        taken = (index == 0) | (usable & (jnp.log(jax.random.uniform(second_key)) < gain))
+        return jax.tree.map(functools.partial(jnp.where, taken), new, old)
+
     def step(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         state, tuning, record = carry
         key = jax.random.fold_in(jax.random.wrap_key_data(words), first + index)
+        key, *others = jax.random.split(key, 3)
+        state = jax.lax.cond(
+            jumps | (index == 0), jump, lambda state, *_: state, state, index, *others
+        )
         length = jnp.exp(tuning[0])
         state, info = kernel(key, state, density, length, chain.inverse_mass, depth)
         tuned = average(tuning, info.acceptance_rate)
@@ -255,7 +278,7 @@ def _transitions(
             "energy": info.energy,
             "acceptance_rate": info.acceptance_rate,
             "step_size": length,
-            "n_steps": info.num_integration_steps,
+            "n_steps": info.num_integration_steps + jumps,
             "tree_depth": info.num_trajectory_expansions,
             "diverging": info.is_divergent,
         }
@@ -264,7 +287,7 @@ def _transitions(
     record = {name: jnp.zeros(CHUNK, kind) for name, kind in _STATS.items()}
     record["position"] = jnp.zeros((CHUNK, len(chain.position)))
     tuning = step_size.DualAveragingAdaptationState(chain.log_step, *chain.averaging)
-    start = blackjax.nuts.init(chain.position, density), tuning, record
+    start = HMCState(chain.position, jnp.zeros(()), jnp.zeros_like(chain.position)), tuning, record
     state, tuning, record = jax.lax.fori_loop(0, size, step, start)
     return _Chains(state.position, chain.inverse_mass, tuning[0], tuple(tuning[1:])), record
 

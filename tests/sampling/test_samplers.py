@@ -24,9 +24,12 @@ def grouped():
     return flowlib.nuts(jax.random.key(0), flowlib.Target.from_numpyro(models.nested), **QUIET)
 
 
-def test_neutra_through_a_poor_flow_still_samples_the_target(key):
+@pytest.mark.parametrize("jumps", [False, True])
+def test_neutra_through_a_poor_flow_still_samples_the_target(jumps, key):
     flow = shaken(FAMILIES["planar"](key, 2), 0)
-    result = flowlib.neutra(key, targets.checkerboard(20.0), flow, num_samples=10_000, **QUIET)
+    result = flowlib.neutra(
+        key, targets.checkerboard(20.0), flow, num_samples=10_000, jumps=jumps, **QUIET
+    )
     cells = np.floor(result.samples["x"] + 2)[:, :, None] == np.argwhere(targets.examples.FILLED)
     inside = cells.all(-1)
     for found, truth in [(inside, 0.1086), (inside.any(-1), 0.869)]:
