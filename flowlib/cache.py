@@ -47,7 +47,7 @@ def folder() -> Path:
 def keep_compilations() -> None:
     """Keep this process's compiled programs in the cache, unless JAX has a folder already."""
     with _registry, contextlib.suppress(OSError):
-        if jax.config.jax_compilation_cache_dir is None:
+        if jax.config.values["jax_compilation_cache_dir"] is None:
             jax.config.update("jax_compilation_cache_dir", str(_subfolder("compiled")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
             compilation_cache.reset_cache()  # JAX looks for a folder only at its first compilation

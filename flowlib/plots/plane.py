@@ -80,7 +80,7 @@ def thumbnail(x: ArrayLike, method: str, note: str = "", *, extent: Extent = 3.0
     """A small histogram of draws with no axes, for a grid of many fits."""
     points, (left, right, bottom, top) = _rows(x), _box(extent)
     points = points[np.isfinite(points).all(1)]
-    counts = np.histogram2d(*points.T, 48, ((left, right), (bottom, top)))[0]
+    counts = np.histogramdd(points, 48, ((left, right), (bottom, top)))[0]
     full = np.quantile(counts[counts > 0], 0.9) if counts.any() else 1
     file = io.BytesIO()
     imsave(file, np.kron(counts.T, np.ones((3, 3))), 0, full, shades(method), origin="lower")
