@@ -151,11 +151,13 @@ def _(cache, flowlib, jax, mo, sizes, task, theta, x):
     fits, seconds = {}, {}
     for _name in ("flow matching", "score matching"):
         fits[_name], seconds[_name] = cache.timed(flowlib.fit_posterior)(
-            jax.random.key(1), theta, x,
+            jax.random.key(1),
+            theta,
+            x,
             objective=_name.replace(" ", "_"),
             bounds=task.bounds,
             **sizes["training"],
-        )  # fmt: skip
+        )
     mo.show_code()
     return fits, seconds
 
@@ -261,8 +263,8 @@ def _(exact, inside, learned, mo, picture, plots):
                 least=140,
             ),
             mo.md(
-                f"Flow matching puts {inside(learned['flow matching']):.0%} of its draws where the exact "
-                f"posterior puts 90%, and score matching {inside(learned['score matching']):.0%}. "
+                f"Flow matching puts {inside(learned['flow matching']):.0%} of its draws in the region that "
+                f"holds the densest 90% of the exact posterior, and score matching {inside(learned['score matching']):.0%}. "
                 "A lower share means a blurred or misplaced posterior, which more simulations sharpen."
             ),
         ]
@@ -282,9 +284,9 @@ def _(mo):
 def _(fits, flowlib, jax, mo, observed, sizes, target):
     weighted = {
         name: flowlib.importance_sample(
-            jax.random.key(5), target, fit.flow.given(observed), sizes["weighted"]
+            jax.random.key(seed), target, fit.flow.given(observed), sizes["weighted"]
         )
-        for name, fit in fits.items()
+        for seed, (name, fit) in enumerate(fits.items(), start=10)
     }
     mo.show_code()
     return (weighted,)
@@ -367,10 +369,8 @@ def _(calibration, mo, plots, reports):
                     calibration.coverage(reports, note="Below the band is overconfidence"),
                 ]
             ),
-            mo.md(
-                "An exact posterior stays inside the grey bands in 99 runs of 100.\n\n"
-                + "\n".join(_verdicts)
-            ),
+            mo.md("An exact posterior stays inside the grey bands in 99 runs of 100."),
+            mo.md("\n".join(_verdicts)),
             mo.md(
                 "Passing shows that a posterior is honest, not that it is sharp: the prior passes "
                 "too. The checks also speak only for data like the simulations. An observation far "
