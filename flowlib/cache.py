@@ -28,6 +28,7 @@ from flowlib.fingerprint import Fingerprint
 from flowlib.flows.parts import Part
 from flowlib.sampling.result import Result
 from flowlib.targets.base import Target
+from flowlib.targets.posterior import Posterior
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -163,6 +164,8 @@ class _Codec:
             for index, target in enumerate(self.targets):
                 if target is node:
                     return {"target": index}
+                if _is_noncentred(node, target):
+                    return {"noncentred": index}
             raise TypeError(
                 "The cache can hold a target only if it is an argument of the call. "
                 "Pass flowlib.Target.from_numpyro(model, model_args) in place of the model."
@@ -188,6 +191,8 @@ class _Codec:
                 return array[()]
             case {"target": index}:
                 return self.targets[index]
+            case {"noncentred": index}:
+                return self.targets[index].noncentred()  # type: ignore[attr-defined]
             case {"dict": items}:
                 return dict(self.decode(items))
             case {"record": [module, name, stored]}:
@@ -201,6 +206,13 @@ class _Codec:
         if getattr(node, "needs_embedding", False):
             return node.with_embedding(self.call.keywords["embedding"])
         return node
+
+
+def _is_noncentred(node: Target, target: Target) -> bool:
+    """Whether `node` is what `infer` made of `target` by changing its coordinates."""
+    if not isinstance(node, Posterior) or not isinstance(target, Posterior):
+        return False
+    return node.layout.noncentred and node.source.arguments is target.source.arguments
 
 
 def _record_fields(kind: Any) -> list[str] | None:

@@ -204,11 +204,12 @@ def _(mo, pairs, results, shown):
 
 
 @app.cell(hide_code=True)
-def _(mo, np, pairs, plain, plots, result, results, target):
+def _(mo, np, pairs, plots, result, results, target):
     mode_table = pairs.modes(results)
     if mode_table is None:
-        _low = np.quantile(result.unconstrained, 0.05, axis=(0, 1))
-        _shares = (plain.unconstrained < _low).mean((0, 1))
+        _x = pairs.points(results)
+        _low = np.quantile(_x["infer"], 0.05, axis=0)
+        _shares = (_x["NUTS"] < _low).mean(0)
         _worst = int(np.abs(_shares - 0.05).argmax())
         _shown = [
             plots.text(
@@ -261,7 +262,7 @@ def _(mo):
     mo.md(r"""
     ## What the flow does
 
-    The flow maps a standard normal $z$ to the posterior $x$. Drag the point in either panel, and pick any two coordinates. The orange arrow is the pull of the posterior, the green one is the pull of the flow's change of volume, and the third is their sum. Where the flow fits, that sum points at the origin of $z$, however awkward the posterior is there.
+    The flow maps a standard normal $z$ to the posterior $x$. Drag the point in either panel, and pick any two coordinates. The orange arrow is the pull of the posterior, the purple one is the pull of the flow's change of volume, and the third is their sum. Where the flow fits, that sum points at the origin of $z$, however awkward the posterior is there.
     """)
 
 

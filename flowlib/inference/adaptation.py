@@ -38,11 +38,21 @@ class Adapted(NamedTuple):
     gradients: int
 
 
+def first_fit(rng: np.random.Generator, survey: Survey, explored: Exploration) -> ladder.Choice:
+    """A density for the tempered particles, and for any peaks that they may have missed."""
+    log_z = float(np.median(explored.log_evidences))
+    peaks = survey.weighty(log_z)
+    # A lone peak of about the right mass is most likely the mode that tempering found too.
+    found = len(peaks) == 1 and peaks[0].log_mass < log_z + 2
+    return _fit(rng, survey, explored.history, [] if found else peaks, log_z)
+
+
 def adapt(
     rng: np.random.Generator,
     density: Density,
     survey: Survey,
     explored: Exploration,
+    blend: Blend,
     *,
     lanes: int,
     max_rounds: int,
@@ -53,22 +63,15 @@ def adapt(
     shape: Shape | None = None
     best: Adapted | None = None
     step, gradients, stale = history.shape[2] ** -0.25, 0, 0
-    lacking = survey.weighty(log_z)
-    crowd = 2 if survey.evaluate.cost + history.shape[2] ** 2 > COSTLY and len(lacking) < 2 else 1
-    crowd = min(crowd, len(explored.log_evidences) // 2)
-
+    lacking: list[Peak] = []
+    costly = survey.evaluate.cost + history.shape[2] ** 2 > COSTLY
+    if costly and len(explored.log_evidences) > 2 and len(survey.weighty(log_z)) < 2:
+        history = history[:, ::2]
     for index in range(max_rounds):
-        peaks = survey.weighty(log_z)
-        if not index and len(peaks) == 1 and peaks[0].log_mass < log_z + 2:
-            lacking = []  # most likely the one mode that tempering found too
-        train, held = _gather(rng, survey.evaluate, history, peaks, lacking, log_z)
-        # Peaks are a good start for a mixture only if they hold most of the mass.
-        telling = logsumexp([-np.inf, *(peak.log_mass for peak in peaks)]) > log_z - 1
-        blend = ladder.choose(train, held, peaks if telling else [])
+        if index:
+            blend = _fit(rng, survey, history, lacking, log_z).blend
         shape = blend.shape(shape)
         kernel = Kernel(density, blend.to_flow(shape), step, 24)
-        if not index:
-            history = history[:, ::crowd]
         kernel, spent = tune(rng, kernel, history[-1], lanes)
         trace = kernel.run(rng, history[-1], STEPS, lanes)
         gradients += spent + trace.gradients
@@ -89,7 +92,11 @@ def adapt(
             index, len(blend.pieces), shape, rate, step, drift, estimate, len(lacking),
         )  # fmt: skip
         advance(0, f"fit {index + 1}: {rate:.0%} of jumps accepted")
-        good = rate > (GOOD_JUMPS if index else GREAT_JUMPS) and trusted(trace.proposed) and settled
+        good = (
+            rate > (GOOD_JUMPS if index else GREAT_JUMPS)
+            and trusted(trace.proposed, trace.log_weight[-1])
+            and settled
+        )
         if good or stale >= (1 if rate > 0.15 else 2):
             break
     assert best is not None
@@ -117,10 +124,11 @@ def tune(rng: np.random.Generator, kernel: Kernel, x: np.ndarray, lanes: int) ->
     return kernel, spent
 
 
-def trusted(proposed: np.ndarray) -> bool:
-    """Whether the flow's importance weights are even enough to vouch for its tails."""
-    share = efficiency(proposed)
-    return share > 0.4 or (share > 0.02 and pareto_k(proposed) < MAX_PARETO_K)
+def trusted(proposed: np.ndarray, visited: np.ndarray) -> bool:
+    """Whether the flow vouches for the tails: even weights, at its draws and the chains'."""
+    share, mean = efficiency(proposed), logsumexp(proposed) - np.log(proposed.size)
+    even = share > 0.4 or (share > 0.02 and pareto_k(proposed) < MAX_PARETO_K)
+    return even and bool(np.mean(visited > mean + np.log(1000)) < 0.01)
 
 
 def missed(
@@ -140,6 +148,16 @@ def missed(
 def excess(evaluate: Evaluator, blend: Blend, x: np.ndarray) -> np.ndarray:
     """log p̃ − log q."""
     return evaluate(x).total - blend.log_prob(x)
+
+
+def _fit(
+    rng: np.random.Generator, survey: Survey, history: np.ndarray, lacking: list[Peak], log_z: float
+) -> ladder.Choice:
+    peaks = survey.weighty(log_z)
+    train, held = _gather(rng, survey.evaluate, history, peaks, lacking, log_z)
+    # Peaks are a good start for a mixture only if they hold most of the mass.
+    telling = logsumexp([-np.inf, *(peak.log_mass for peak in peaks)]) > log_z - 1
+    return ladder.choose(train, held, peaks if telling else [])
 
 
 def _gather(

@@ -13,6 +13,7 @@ from flowlib.inference.adaptation import Adapted, trusted
 from flowlib.inference.evidence import bridge
 from flowlib.inference.kernel import Kernel, Trace
 from flowlib.progress import Advance, progress
+from flowlib.sampling.problems import MIN_ESS
 from flowlib.sampling.result import Result, joined
 from flowlib.sampling.statistics import convergence
 
@@ -62,7 +63,8 @@ class Chains:
             log_z, error = bridge(chains.proposed, result.stats["log_weight"])
             findings = verdict.cross_examine(
                 self.witnesses, result.unconstrained, result.stats["diverging"], (log_z, error),
-                flow_trusted=trusted(chains.proposed), names=result.target.coordinate_names,
+                flow_trusted=trusted(chains.proposed, result.stats["log_weight"]),
+                names=result.target.coordinate_names,
             )  # fmt: skip
         if self.has_evidence:
             findings += verdict.evidence_problem(error)
@@ -79,7 +81,12 @@ def sample(empty: Result, rng: np.random.Generator, num_samples: int, progress_b
     chains: Chains = result.sampler  # type: ignore[assignment]
     slow = {"r_hat", "low_ess"} & {problem.code for problem in result.problems}
     room = min(4, 2 * MAX_WORK // (chains.thinning * chains.kernel.work))
-    if not slow or room < 2 or not 1000 <= result.stats["lp"].size <= 20_000:
+    if (
+        not slow
+        or room < 2
+        or room * result.min_ess < MIN_ESS / 2
+        or not 1000 <= result.stats["lp"].size <= 20_000
+    ):
         return result
     result = result.extend(checks.new_key(rng), (room - 1) * num_samples, progress_bar=progress_bar)
     chains = result.sampler  # type: ignore[assignment]
@@ -118,6 +125,7 @@ def prepare(
         kernel = dataclasses.replace(kernel, max_leapfrogs=128)
     starts = _far_apart(rng, adapted, num_chains)
     chains, spent = Chains(kernel, starts, 1, witnesses, has_evidence, np.zeros(0)), 0
+    before = 0.0
     for _ in range(3):
         chains, draws, cost = chains.draw(
             rng, PILOT, lambda *_: advance(0, "warming up the chains")
@@ -128,15 +136,17 @@ def prepare(
         rate, diverging = min(ess.min() / draws.log_p.size, 1), draws.diverging.mean()
         log.debug("pilot: thinning %d, rate %.3f, diverging %.3f", chains.thinning, rate, diverging)
         kernel, thinning = chains.kernel, chains.thinning
-        rough = diverging > 0.002 and not trusted(chains.proposed)
+        rough = diverging > 0.002 and not trusted(chains.proposed, draws.log_weight)
         if rough:
             kernel = dataclasses.replace(kernel, step_size=kernel.step_size / 2, max_leapfrogs=128)
         most = max(1, MAX_WORK // kernel.work)
-        if rate < WANTED:
+        # If more thinning has not helped, a chain is stuck, and the checks will say so.
+        hopeless, before = rate < min(1.5 * before, 0.01), rate
+        if rate < WANTED and not hopeless:
             thinning = min(math.ceil(thinning * min(1.3 * WANTED / rate, 6)), most)
         settled = not rough and (rate > WANTED / 2 or thinning in (most, chains.thinning))
         chains = dataclasses.replace(chains, kernel=kernel, thinning=thinning)
-        if settled:
+        if settled or hopeless:
             break
     return chains, draws, spent
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from flowlib import checks, compute
 from flowlib.inference import chains, verdict
-from flowlib.inference.adaptation import adapt
+from flowlib.inference.adaptation import adapt, first_fit
 from flowlib.inference.evaluator import Evaluator
 from flowlib.inference.origin import Origin
 from flowlib.inference.peaks import Survey
@@ -23,6 +23,7 @@ from flowlib.targets.base import Target
 from flowlib.targets.posterior import Posterior
 
 MAX_DIM = 1000
+POOR_FIT = 1.5  # a spread of log p − log q at which other coordinates are worth a try
 
 log = logging.getLogger("flowlib")
 
@@ -61,8 +62,13 @@ def infer(
     with jax.enable_x64(True), np.errstate(all="ignore"), compute.one_blas_thread():
         with progress("infer", 4, progress_bar) as advance:
             survey, explored = _explore(rng, target, num_particles, advance)
+            choice = first_fit(rng, survey, explored)
+            if choice.misfit > POOR_FIT and (moved := _noncentre(rng, target, survey, explored)):
+                other = first_fit(rng, *moved[1:])
+                if other.score > choice.score:
+                    (target, survey, explored), choice = moved, other
             adapted = adapt(
-                rng, target.density, survey, explored,
+                rng, target.density, survey, explored, choice.blend,
                 lanes=lanes, max_rounds=max_rounds, advance=advance,
             )  # fmt: skip
             witnesses = verdict.review(survey, explored, adapted)
@@ -126,3 +132,18 @@ def _explore(
     log.debug("climbed: %d peaks, %d gradients", len(survey.peaks), survey.evaluate.count)
     advance(1, "fitting a flow")
     return survey, explored
+
+
+def _noncentre(
+    rng: np.random.Generator, target: Target, survey: Survey, explored: Exploration
+) -> tuple[Target, Survey, Exploration] | None:
+    """What was found, in non-centred coordinates. Only for a hierarchy with at most one peak."""
+    if not isinstance(target, Posterior) or len(survey.weighty(explored.log_evidences.max())) > 1:
+        return None
+    if (other := target.noncentred()) is None:
+        return None
+    history = np.asarray(other.unconstrain(target.constrain(explored.history)))
+    moved = Survey(Evaluator(other), rng)
+    moved.evaluate.count = survey.evaluate.count
+    moved.search(history[-1, ::16])
+    return other, moved, explored._replace(history=history)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
@@ -14,14 +15,22 @@ from flowlib.inference.regression import fit_triangular
 MARGIN = 0.03  # nats by which a richer family must win
 
 
-def choose(train: Draws, held: Draws, peaks: list[Peak]) -> Blend:
+class Choice(NamedTuple):
+    """A density, with its score and misfit on held-out draws. Neither depends on coordinates."""
+
+    blend: Blend
+    score: float
+    misfit: float
+
+
+def choose(train: Draws, held: Draws, peaks: list[Peak]) -> Choice:
     """The simplest density that fits, or else the one that fits best."""
     judge = _Judge(held)
     for blend in _rungs(train, peaks, judge):
         judge.consider(blend)
         if judge.misfit < clusters.GOOD_FIT:
             break
-    return judge.best
+    return Choice(judge.best, judge.top, judge.misfit)
 
 
 class _Judge:

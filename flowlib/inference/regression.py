@@ -50,11 +50,14 @@ class _Fitter:
         # the very tails where it matters.
         light, none = np.abs(u).max(0) < 9, np.zeros(self.dim, bool)
         self.may_scale = np.concatenate([[True], light, none, light, light, light, ~none])
+        self.hubs = none  # coordinates that set many others' scales
         self.residuals, self.log_scales = u.T.copy(), np.zeros(u.T.shape)
 
     def improve(self, *, first: bool) -> bool:
         """Revise every equation, and say whether any gained or lost a term."""
         before = [(set(e.mean), set(e.log_scale)) for e in self.equations]
+        bent = [{self.owner[c] for t in e.log_scale for c in t if c} for e in self.equations]
+        self.hubs = np.bincount([hub for hubs in bent for hub in hubs], minlength=self.dim) >= 8
         offers = self._linear_offers() if first else self._mean_offers()
         for index, offered in enumerate(offers):
             self._fit_mean(index, offered)
@@ -171,7 +174,7 @@ class _Fitter:
             if self._is_linear(t) or self._may_bend(t)
         ]
         design, precision = self._design(terms), self._precision(index)
-        kept, values = self._select(terms, design, self.u[:, index], precision, 0.0)
+        kept, values = self._select(index, terms, design, self.u[:, index], precision, scale=False)
         equation.mean = {terms[k]: value for k, value in zip(kept, values, strict=True)}
         self.residuals[index] = self.u[:, index] - values @ design[kept]
         self._relevel(equation)
@@ -201,22 +204,30 @@ class _Fitter:
         for _ in range(3):
             fitted = ((projection @ working) @ design).clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)
             working = fitted + _surprise(residual * np.exp(-fitted)) / information
-        kept, values = self._select(terms, design, working, self.weights, 4.0)
+        kept, values = self._select(index, terms, design, working, self.weights, scale=True)
         equation.log_scale = {terms[k]: value for k, value in zip(kept, values, strict=True)}
         varying = (values[1:] @ design[kept[1:]]).clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)
         self.log_scales[index] = values[0] + varying
 
     def _select(
-        self, terms: list[Term], design: np.ndarray, y: np.ndarray, weights: np.ndarray, toll: float
+        self,
+        index: int,
+        terms: list[Term],
+        design: np.ndarray,
+        y: np.ndarray,
+        weights: np.ndarray,
+        *,
+        scale: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Weighted least squares, dropping the weakest term until all that remain earn a place."""
         weighted = design * weights
         inverse = np.linalg.inv(_ridged(weighted @ design.T))
         values = inverse @ (weighted @ y)
         noise = weights @ (y - values @ design) ** 2 / self.independent + 1e-300
-        bars = np.array(
-            [toll + 2 * np.log(self.dim) + (2 if self._is_linear(t) else 14) for t in terms]
-        )
+        curved = np.array([not self._is_linear(term) for term in terms])
+        bars = 2 + 2 * np.log(self.dim) + 4 * scale + 12 * curved
+        # A bend in a hub costs everything below it one more sweep, so it must gain 0.05 nats.
+        bars = bars + self.hubs[index] * (curved | scale) * 0.1 * self.independent
         kept = np.arange(len(terms))
         while len(kept) > 1:
             merit = values[kept] ** 2 / (np.abs(np.diag(inverse)[kept]) * noise) / bars[kept]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
 
 from flowlib.plots import page
@@ -18,11 +19,27 @@ MAX_NAMES = 4
 Results = Mapping[str, Result]  # by method, as the palette names them
 
 
+def points(results: Results) -> dict[str, np.ndarray]:
+    """Each method's draws as rows, all in the coordinates of the first one's target."""
+    target = next(iter(results.values())).target
+    with jax.enable_x64(True):
+        return {
+            method: np.concatenate(
+                r.unconstrained if r.target is target else np.asarray(target.unconstrain(r.samples))
+            )
+            for method, r in results.items()
+        }
+
+
 def pairs(results: Results, names: Sequence[str]) -> Html:
     """A corner plot of some unconstrained coordinates for each method, on shared axes."""
     if not 1 <= len(names) <= MAX_NAMES:
         raise ValueError(f"names must list 1 to {MAX_NAMES} coordinates; got {len(names)}.")
-    columns = {method: _columns(result, names) for method, result in results.items()}
+    known = next(iter(results.values())).target.coordinate_names
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"names holds {unknown[0]!r}, which is not in target.coordinate_names.")
+    chosen = [known.index(name) for name in names]
+    columns = {m: x[:: -(-len(x) // MAX_DOTS), chosen] for m, x in points(results).items()}
     low, high = np.quantile(np.concatenate(list(columns.values())), [0.001, 0.999], axis=0)
     limits = np.stack([low - 0.06 * (high - low), high + 0.06 * (high - low)], axis=1)
     return page.row(_corner(x, names, limits, method) for method, x in columns.items())
@@ -77,14 +94,6 @@ def costs(results: Results, seconds: Mapping[str, float]) -> Html:
     found = {method: facts(result, seconds[method]) for method, result in results.items()}
     labels = next(iter(found.values()))
     return page.table([{"": label} | {m: f[label] for m, f in found.items()} for label in labels])
-
-
-def _columns(result: Result, names: Sequence[str]) -> np.ndarray:
-    known = result.target.coordinate_names
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"names holds {unknown[0]!r}, which is not in target.coordinate_names.")
-    x = np.concatenate(result.unconstrained)[:, [known.index(name) for name in names]]
-    return x[:: -(-len(x) // MAX_DOTS)]
 
 
 def _corner(x: np.ndarray, names: Sequence[str], limits: np.ndarray, method: str) -> Html:

@@ -96,9 +96,9 @@ class Target(eqx.Module):
 
         Discrete latents are summed out, and `param` sites stay at their initial values.
         """
-        from flowlib.targets.posterior import Posterior
+        from flowlib.targets.posterior import Posterior, Source
 
-        return Posterior(model, model_args, model_kwargs)
+        return Posterior(Source(model, model_args, model_kwargs))
 
     @property
     def args(self) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """A NumPyro model's posterior as a target."""
 
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -60,10 +61,8 @@ class Posterior(Target):
 
     source: Source = eqx.field(static=True)
 
-    def __init__(
-        self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
-    ) -> None:
-        self.source = source = Source(model, args, kwargs)
+    def __init__(self, source: Source) -> None:
+        self.source = source
         dim = checks.dimension(source.layout.dim)
         point = functools.partial(sites.evaluate, source.run, source.layout)
         programs = []
@@ -77,7 +76,7 @@ class Posterior(Target):
                         raise sites.ModelError(message) from error
         self.density, self.dim = Density(_total, tuple(programs), len(programs) == 1), dim
         self.log_normalizer = self.sampler = None
-        self.name = getattr(model, "__name__", "model")
+        self.name = getattr(source.model, "__name__", "model")
 
     @property
     def layout(self) -> sites.Layout:
@@ -98,7 +97,7 @@ class Posterior(Target):
     @property
     def coordinate_names(self) -> list[str]:
         return [
-            entry_name(site.name, index)
+            entry_name(site.name + "_raw" * (site.name in self.layout.standardised), index)
             for site in self.layout.having("latent")
             for index in np.ndindex(site.free_shape)
         ]
@@ -106,11 +105,26 @@ class Posterior(Target):
     @property
     def notes(self) -> tuple[str, ...]:
         meanings = {"param": "held at their initial values", "discrete": "summed out"}
-        return super().notes + tuple(
-            f"These {role} sites were {meaning}: {', '.join(names)}."
-            for role, meaning in meanings.items()
-            if (names := [site.name for site in self.layout.having(role)])
+        moved = ("The target and the flow are in non-centred coordinates; the draws are not.",)
+        return (
+            super().notes
+            + moved * self.layout.noncentred
+            + tuple(
+                f"These {role} sites were {meaning}: {', '.join(names)}."
+                for role, meaning in meanings.items()
+                if (names := [site.name for site in self.layout.having(role)])
+            )
         )
+
+    def noncentred(self) -> "Posterior | None":
+        """The same posterior in non-centred coordinates, if it has any that differ."""
+        layout = self.layout
+        later = layout.having("latent")[1:]  # the first has nothing to depend on
+        if layout.noncentred or layout.having("discrete") or not any(s.scalable for s in later):
+            return None
+        source = copy.copy(self.source)
+        source.layout = dataclasses.replace(layout, noncentred=True)
+        return Posterior(source)
 
     def check_flow(self, flow: Flow) -> None:
         super().check_flow(flow)
@@ -230,6 +244,7 @@ def entry_name(site: str, index: tuple[int, ...]) -> str:
     return f"{site}[{', '.join(map(str, index))}]" if index else site
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _unconstrain(source: Source, rows: dict[str, Any]) -> Array:
     return jax.vmap(functools.partial(sites.unconstrain, source.run, source.layout))(rows)
 

@@ -15,6 +15,8 @@ from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer.util import potential_energy
 
+from flowlib.targets.centring import NonCentre, is_scalable, prior_scaling
+
 # NumPyro keeps one stack of handlers for the whole process, so two threads that run models at
 # once corrupt each other's traces. Hold this lock around any NumPyro call in threaded code.
 model_lock = threading.RLock()
@@ -35,6 +37,7 @@ class Site(NamedTuple):
     plates: tuple[str | None, ...]  # the plate along each axis, if any
     free_shape: tuple[int, ...] = ()  # a latent's shape when unconstrained
     proper: bool = True  # whether a latent's prior is a distribution that can be drawn from
+    scalable: bool = False  # whether that prior has a location and a scale to take out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Layout:
 
     sites: tuple[Site, ...]
     plate_depth: int
+    noncentred: bool = False
+    """Whether scalable latents are held as (value − location) / scale, both from their prior."""
 
     def having(self, *roles: str) -> list[Site]:
         return [site for site in self.sites if site.role in roles]
@@ -50,6 +55,10 @@ class Layout:
     @property
     def dim(self) -> int:
         return sum(math.prod(site.free_shape) for site in self.having("latent"))
+
+    @property
+    def standardised(self) -> set[str]:
+        return {site.name for site in self.sites if site.scalable and self.noncentred}
 
     def split(self, x: Any) -> dict[str, Any]:
         parts, start = {}, 0
@@ -104,6 +113,8 @@ def evaluate(run: Run, layout: Layout, x: Array) -> dict[str, Any]:
     "total" is the log density, "prior" the part of it from proper priors, "sites" the
     constrained values, and "pointwise" each observation's log-likelihood.
     """
+    free = layout.split(x)
+    run = scaled = NonCentre(run, {name: free.pop(name) for name in layout.standardised})
     summed = bool(layout.having("discrete"))
     if summed:
         from numpyro.contrib.funsor import config_enumerate, enum
@@ -111,7 +122,7 @@ def evaluate(run: Run, layout: Layout, x: Array) -> dict[str, Any]:
         run = enum(config_enumerate(run), -layout.plate_depth - 1)
     # The potential is the one place where NumPyro constrains each site given the ones before.
     with model_lock, handlers.block(), handlers.trace() as trace:
-        total = -potential_energy(_seeded(run), (), {}, layout.split(x), enum=summed)
+        total = -potential_energy(_seeded(run), (), {}, free, enum=summed)
     proper = [site.name for site in layout.having("latent") if site.proper]
     prior = [_log_prob(trace[name]).sum() for name in [*proper, *_jacobian_sites(trace, proper)]]
     values = {
@@ -120,8 +131,8 @@ def evaluate(run: Run, layout: Layout, x: Array) -> dict[str, Any]:
         if np.prod(jnp.shape(trace[site.name]["value"])) == np.prod(site.shape)  # not enumerated
     }
     return {
-        "total": jnp.asarray(total, x.dtype),
-        "prior": sum(prior, jnp.zeros((), x.dtype)),
+        "total": jnp.asarray(total + scaled.log_det, x.dtype),
+        "prior": sum(prior, jnp.zeros((), x.dtype)) + scaled.log_det,
         "sites": values,
         "pointwise": _pointwise(trace, layout),
     }
@@ -187,13 +198,12 @@ def _trace(run: Run) -> dict[str, Any]:
 
 
 def _flatten(trace: dict[str, Any], layout: Layout, known: Any = ()) -> Array:
-    parts = [
-        known[site.name]
-        if site.name in known
-        else biject_to(trace[site.name]["fn"].support).inv(trace[site.name]["value"])
-        for site in layout.having("latent")
-    ]
-    return jnp.concatenate([jnp.ravel(part) for part in parts])
+    def free(name: str) -> Any:
+        fn = trace[name]["fn"]
+        transform = prior_scaling(fn) if name in layout.standardised else biject_to(fn.support)
+        return known[name] if name in known else transform.inv(trace[name]["value"])
+
+    return jnp.concatenate([jnp.ravel(free(site.name)) for site in layout.having("latent")])
 
 
 def _placeholder(site: dict[str, Any]) -> Any:
@@ -230,7 +240,9 @@ def _describe(site: dict[str, Any], predicting: bool) -> Site:
             )
         return Site(name, "discrete", shape, plates)
     free_shape = tuple(biject_to(fn.support).inverse_shape(shape))
-    return Site(name, "latent", shape, plates, free_shape, _is_proper(site))
+    proper = _is_proper(site)
+    scalable = proper and is_scalable(fn) and "_scan_current_index" not in site["infer"]
+    return Site(name, "latent", shape, plates, free_shape, proper, scalable)
 
 
 def _wrapped(fn: Any) -> list[Any]:

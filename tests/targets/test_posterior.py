@@ -135,3 +135,22 @@ def subsampled():
 def test_a_model_that_cannot_be_sampled_says_why(model, message):
     with pytest.raises(ModelError, match=message):
         Target.from_numpyro(model)
+
+
+def test_noncentred_coordinates_hold_the_same_posterior(x64):
+    def model():
+        tau = numpyro.sample("tau", dist.LogNormal())
+        with numpyro.plate("group", 3):
+            a = numpyro.sample("a", dist.Normal(1, tau))
+            tilt = tau * jnp.array([[1, 0], [0.5, 2]])
+            b = numpyro.sample("b", dist.MultivariateNormal(a[:, None], scale_tril=tilt))
+            numpyro.sample("y", dist.Normal(b.sum(-1)), obs=Y[:3])
+
+    centred = Target.from_numpyro(model)
+    other = centred.noncentred()
+    raw = np.random.default_rng(0).normal(size=10)
+    sites = other.constrain(raw)
+    likelihood = stats.norm(np.sum(sites["b"], -1)).logpdf(Y[:3]).sum()
+    assert other.log_density(raw) == pytest.approx(stats.norm.logpdf(raw).sum() + likelihood)
+    np.testing.assert_allclose(sites["a"], 1 + np.exp(raw[0]) * raw[1:4])
+    np.testing.assert_allclose(other.unconstrain(sites), raw)
