@@ -26,13 +26,14 @@ _blas_limits: list[Any] = []
 
 
 def compiled(function: Callable[..., Any], *, static: tuple[str, ...] = ()) -> Any:
-    """`jax.jit` for a function that is only ever called from the host, never while tracing.
+    """`jax.jit` for a function that is only ever called from the host, never while tracing."""
 
-    XLA's CPU backend hands reductions to its YNN library, which ran batched gradients of
-    ordinary likelihoods about three times slower than XLA's own loops.
-    """
-    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
-    return jax.jit(function, static_argnames=static, compiler_options=options)
+    @functools.cache  # on first use: asking for the backend at import would start it too early
+    def jitted() -> Any:
+        options = _cpu_options() if jax.default_backend() == "cpu" else None
+        return jax.jit(function, static_argnames=static, compiler_options=options)
+
+    return lambda *args, **kwargs: jitted()(*args, **kwargs)
 
 
 def one_cpu() -> bool:
@@ -118,18 +119,19 @@ def map_rows(function: Callable[..., Any], shared: Any, rows: Any, *, block: int
     same object each time.
     """
     size = len(rows)
-    if checks.is_traced((shared, rows)) or size in (0, 1, block):
-        return _batched(function, shared, rows)
+    # Inside the caller's jit even a constant is traced, whatever these arguments are.
+    if checks.is_traced((shared, rows, jax.device_put(np.int32(0)))):
+        return _traced_rows(function, shared, rows)
+    if size in (0, 1, block):
+        return _concrete_rows(function, shared, rows)
     block = min(block, 32) if size <= 96 else block
     rows = np.asarray(rows)
 
     def run(start: int) -> Any:
-        return _batched(function, shared, rows[np.arange(start, start + block).clip(max=size - 1)])
+        padded = rows[np.arange(start, start + block).clip(max=size - 1)]
+        return _concrete_rows(function, shared, padded)
 
-    first = run(0)
-    if checks.is_traced(first):  # concrete arguments, but inside the caller's jit
-        return _batched(function, shared, rows)
-    blocks = [first, *parallel(run, range(block, size, block))]
+    blocks = [run(0), *parallel(run, range(block, size, block))]  # the first one compiles
     return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)[:size]), *blocks)
 
 
@@ -153,9 +155,22 @@ def _keyed(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda both, row: function(both[0], jax.random.fold_in(both[1], row))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _batched(function: Callable[..., Any], shared: Any, rows: Any) -> Any:
+def _rows(function: Callable[..., Any], shared: Any, rows: Any) -> Any:
     return jax.vmap(lambda row: function(shared, row))(rows)
+
+
+_traced_rows = jax.jit(_rows, static_argnames="function")
+_concrete_rows = compiled(_rows, static=("function",))
+
+
+def _cpu_options() -> dict[str, Any]:
+    # XLA hands reductions to its YNN library, which ran batched gradients of ordinary
+    # likelihoods about three times slower than XLA's own loops.
+    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    if jax.__version_info__ <= (0, 10, 2):
+        # These halve compile time, which is most of a small run. Later versions lack the first.
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+    return options
 
 
 def _reshape(array: Any, shape: tuple[int, ...]) -> Any:
