@@ -14,7 +14,6 @@ from flowlib.flows import Affine, Chain, Flow, iaf
 from flowlib.flows.base import check_flow, normal_log_prob
 from flowlib.targets.base import Density, Target, check_target, pull
 
-
 LBFGS = {"maxiter": 500, "maxfun": 1000, "maxls": 50, "ftol": 1e-14, "gtol": 1e-9}
 
 

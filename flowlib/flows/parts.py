@@ -17,6 +17,9 @@ class Part(eqx.Module):
 
     kinds: ClassVar[dict[str, type["Part"]]] = {}
 
+    # Equinox hashes a method by its object's arrays, which would make `jax.jit(flow.forward)` fail.
+    __getattribute__ = object.__getattribute__
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         Part.kinds[kind_of(cls)] = cls

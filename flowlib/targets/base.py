@@ -67,6 +67,9 @@ class Target(eqx.Module):
     sampler: Callable[..., Array] | None = eqx.field(static=True)
     name: str = eqx.field(static=True)
 
+    __getattribute__ = object.__getattribute__  # plain methods, as a flow has, so `jit` takes them
+
+
     def __init__(
         self,
         log_density: Callable[..., Any],

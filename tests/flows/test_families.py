@@ -154,3 +154,9 @@ def test_trajectories_run_from_the_base_to_the_flow(key):
     paths = flows.trajectories(flow, z)
     np.testing.assert_allclose(paths[:, 0], 5 + 2 * z, atol=1e-5)
     np.testing.assert_allclose(paths[:, -1], flow.forward(z), atol=1e-4)
+
+
+def test_methods_of_flows_and_targets_can_be_jitted_as_they_are():
+    flow, target = flows.Affine([1.0, 2.0], 3.0), flowlib.targets.gaussian_mixture([[0.0, 0.0]], 1)
+    np.testing.assert_allclose(jax.jit(flow.forward)(jnp.ones(2)), [4, 5])
+    assert jax.jit(target.log_density)(jnp.zeros(2)) == pytest.approx(-np.log(2 * np.pi))
