@@ -22,8 +22,8 @@ STEPS = 16  # transitions of each walker in a round
 KEPT = 12  # the last of them are fitted to
 GOOD_JUMPS = 0.55  # a rate of acceptance that no refit would much improve on
 GREAT_JUMPS = 0.7  # the same for the first fit, whose draws are the fewest
-
 COSTLY = 8000  # past this much arithmetic a move, one mode gets half as many walkers
+
 log = logging.getLogger("flowlib")
 
 
@@ -193,9 +193,8 @@ def _gather(
         x, weight, values.total, values.gradient, _independent(history) * len(x) / len(rows[0])
     )
     usable = np.isfinite(values.total)
-    return everything.reweighted(1.0 * (usable & ~is_held)), everything.reweighted(
-        1.0 * (usable & is_held)
-    )
+    train, rest = (everything.reweighted(1.0 * (usable & side)) for side in (~is_held, is_held))
+    return train, rest
 
 
 def _independent(history: np.ndarray) -> float:

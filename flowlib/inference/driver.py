@@ -77,8 +77,7 @@ def infer(
                 rng, adapted, witnesses, num_chains, proper, advance
             )
         notes = [
-            f"The search met {len(survey.weighty(adapted.log_evidence))} peaks of any weight, and "
-            f"{adapted.jump_rate:.0%} of the flow's jumps were accepted."
+            f"It searched for modes; {adapted.jump_rate:.0%} of the flow's jumps were accepted."
         ]
         notes += ["The prior is improper, so there is no evidence."] * (not proper)
         empty = Result(

@@ -69,7 +69,6 @@ class Target(eqx.Module):
 
     __getattribute__ = object.__getattribute__  # plain methods, as a flow has, so `jit` takes them
 
-
     def __init__(
         self,
         log_density: Callable[..., Any],

@@ -253,9 +253,18 @@ def _wrapped(fn: Any) -> list[Any]:
 def _is_proper(site: dict[str, Any]) -> bool:
     layers = _wrapped(site["fn"])
     masked = any(isinstance(layer, dist.MaskedDistribution) for layer in layers)
-    drawable = type(layers[-1]).sample is not dist.Distribution.sample
     flat = isinstance(layers[-1], dist.ImproperUniform)
-    return drawable and not masked and not flat and site["scale"] is None
+    return not masked and not flat and site["scale"] is None and _can_draw(layers[-1])
+
+
+def _can_draw(fn: Any) -> bool:
+    """A user's own distribution often has a density and no sampler."""
+    if not type(fn).__module__.startswith("numpyro."):
+        try:
+            return fn.sample(jax.random.key(0)) is not None
+        except NotImplementedError:
+            return False
+    return True
 
 
 def _jacobian_sites(trace: dict[str, Any], names: list[str]) -> list[str]:
