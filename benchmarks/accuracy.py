@@ -53,9 +53,7 @@ def print_accuracy(kept: dict[str, list[dict]]) -> None:
     ratios = [run["off"] / run["stated"] for runs in kept.values() for run in runs if "off" in run]
     if ratios:
         rms = np.sqrt(np.mean(np.square(ratios)))
-        print(
-            f"Root mean square of actual over stated error in log Z: {rms:.2f} ({len(ratios)} runs)."
-        )
+        print(f"RMS of actual over stated error in log Z: {rms:.2f} ({len(ratios)} runs).")
 
 
 def cost(name: str, data: Path | None) -> list:

@@ -1,4 +1,4 @@
-"""Simulation-based calibration of `infer` and `neutra`, and how well `problems` tells right from wrong.
+"""Simulation-based calibration of `infer` and `neutra`, and how often `problems` errs.
 
     python -m benchmarks.calibration [--runs N] [--smoke]
 

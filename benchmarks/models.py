@@ -212,8 +212,12 @@ def periodic() -> Case:
         )  # fmt: skip
 
     return gridded(
-        model, (t, y), lambda d: np.c_[d["omega"], d["phase"]], grid, lambda x: (x[:, 0] // np.pi).astype(int)
-    )  # fmt: skip
+        model,
+        (t, y),
+        lambda d: np.c_[d["omega"], d["phase"]],
+        grid,
+        lambda x: (x[:, 0] // np.pi).astype(int),
+    )
 
 
 def sign_ambiguity() -> Case:
@@ -226,8 +230,9 @@ def sign_ambiguity() -> Case:
 
     each = [
         quadrature(
-            lambda b: log_normal(b, 0.4, 2) + log_normal(v, b**2, 0.2), np.linspace(-4, 4, 8000)
-        )  # noqa: B023
+            lambda b, v=v: log_normal(b, 0.4, 2) + log_normal(v, b**2, 0.2),
+            np.linspace(-4, 4, 8000),
+        )
         for v in y
     ]
     up = np.array([p[4000:].sum() for _, p, _ in each])
@@ -253,9 +258,12 @@ def false_mode() -> Case:
 
     def grid():
         return quadrature(
-            lambda b, s: log_normal(y, b * x, np.exp(s)) + log_normal(b, 0, 0.5) + log_normal(s, 0, 2),
-            np.arange(-2, 9, 0.004), np.arange(-3.5, 3.5, 0.03),
-        )  # fmt: skip
+            lambda b, s: (
+                log_normal(y, b * x, np.exp(s)) + log_normal(b, 0, 0.5) + log_normal(s, 0, 2)
+            ),
+            np.arange(-2, 9, 0.004),
+            np.arange(-3.5, 3.5, 0.03),
+        )
 
     return gridded(model, (x, y), lambda d: np.c_[d["slope"], np.log(d["sigma"])], grid)
 
@@ -279,8 +287,12 @@ def cauchy_location() -> Case:
         return quadrature(density, np.arange(-60, 60, 0.02), np.arange(-4, 4, 0.05))
 
     return gridded(
-        model, (y,), lambda d: np.c_[d["centre"], np.log(d["scale"])], grid, lambda x: 1 * (x[:, 0] > -5)
-    )  # fmt: skip
+        model,
+        (y,),
+        lambda d: np.c_[d["centre"], np.log(d["scale"])],
+        grid,
+        lambda x: 1 * (x[:, 0] > -5),
+    )
 
 
 def banana() -> Case:

@@ -24,7 +24,7 @@ found = flowlib.infer(key, target, **quiet)
 fit = flowlib.fit_variational(key, normal, flows.Affine(0.0, 1.0), learning_rate=0.05, **quiet)
 chains = flowlib.neutra(key, normal, fit.flow, **quiet)
 print(json.dumps({
-    "shards": len({s.start for (s,) in jax.jit(compute.spread)(np.ones(8)).sharding.devices_indices_map((8,)).values()}),
+    "shards": 8 // jax.jit(compute.spread)(np.ones(8)).sharding.shard_shape((8,))[0],
     "share": (found.samples["x"] > 0).mean(),
     "evidence": found.log_evidence,
     "shift": float(fit.flow.shift[0]),

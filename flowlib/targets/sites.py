@@ -188,8 +188,16 @@ def non_finite(run: Run, layout: Layout) -> list[str]:
     return [site.name for site in layout.sites if not np.isfinite(found.get(site.name, 0))]
 
 
+class _DataToJax(handlers.Messenger):
+    """NumPyro checks NumPy data with NumPy, which fails on a support that depends on a latent."""
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["is_observed"] and not isinstance(msg["value"], Array):
+            msg["value"] = jnp.asarray(np.asarray(msg["value"]))
+
+
 def _seeded(run: Run) -> Run:
-    return handlers.seed(run, 0)  # for `param` sites with random starts, and nothing else
+    return handlers.seed(_DataToJax(run), 0)  # the seed is for `param` sites with random starts
 
 
 def _trace(run: Run) -> dict[str, Any]:

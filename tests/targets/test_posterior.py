@@ -154,3 +154,13 @@ def test_noncentred_coordinates_hold_the_same_posterior(x64):
     assert other.log_density(raw) == pytest.approx(stats.norm.logpdf(raw).sum() + likelihood)
     np.testing.assert_allclose(sites["a"], 1 + np.exp(raw[0]) * raw[1:4])
     np.testing.assert_allclose(other.unconstrain(sites), raw)
+
+
+def test_numpy_data_may_have_a_support_that_depends_on_a_latent():
+    def model(y):
+        numpyro.sample("y", dist.Uniform(0, numpyro.sample("top", dist.LogNormal())), obs=y)
+
+    target = Target.from_numpyro(model, (np.array([1.0, 2.0]),))
+    np.testing.assert_allclose(
+        target.log_density([[0.0], [1.0]]), [-np.inf, stats.norm.logpdf(1) - 2], rtol=1e-6
+    )
