@@ -26,9 +26,10 @@ class Choice(NamedTuple):
 def choose(train: Draws, held: Draws, peaks: list[Peak]) -> Choice:
     """The simplest density that fits, or else the one that fits best."""
     judge = _Judge(held)
-    for blend in _rungs(train, peaks, judge):
+    for index, blend in enumerate(_rungs(train, peaks, judge)):
         judge.consider(blend)
-        if judge.misfit < clusters.GOOD_FIT:
+        # Against a wall, the first rung can match the target's slope from far beyond it.
+        if index and judge.misfit < clusters.GOOD_FIT:
             break
     return Choice(judge.best, judge.top, judge.misfit)
 

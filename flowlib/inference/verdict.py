@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, ndtri
 
 from flowlib.inference.adaptation import Adapted, excess, missed
 from flowlib.inference.peaks import Survey
@@ -13,6 +13,8 @@ from flowlib.sampling.statistics import mean_ess
 
 LEAST_PARTICLES = 256
 MAX_EVIDENCE_ERROR = 0.05
+LEVELS = (0.03, 0.2, 0.5, 0.8, 0.97)  # the quantiles at which chains and walkers are compared
+FALSE_ALARMS = 1e-4  # the chance that right chains fail any of those comparisons
 
 
 class Witnesses(NamedTuple):
@@ -76,7 +78,7 @@ def cross_examine(
     found = list(witnesses.problems)
     if x.shape[1] >= 8:
         scores = _disagreement(x[:, :: max(1, x.shape[1] // 1000)], witnesses.walkers)
-        if scores.max() > 1.5 + np.sqrt(2 * np.log(5 * len(scores))):
+        if scores.max() > -ndtri(FALSE_ALARMS / (2 * len(LEVELS) * len(scores))):
             message = (
                 f"The chains and the warm-up's walkers disagree on {names[scores.argmax()]}, so "
                 "one of them has not reached the target. Raise max_rounds and num_particles."
@@ -119,7 +121,7 @@ def _reached(centre: np.ndarray, factor: np.ndarray, x: np.ndarray) -> bool:
 def _disagreement(x: np.ndarray, walkers: np.ndarray) -> np.ndarray:
     """For each coordinate, the largest z-score between the two sets' distribution functions."""
     scores = []
-    for cut in np.quantile(walkers, [0.03, 0.2, 0.5, 0.8, 0.97], axis=0):
+    for cut in np.quantile(walkers, LEVELS, axis=0):
         below, share = x <= cut, (walkers <= cut).mean(0)
         effective = np.minimum(mean_ess(below), below[..., 0].size)
         pooled = (below.mean((0, 1)) + share) / 2

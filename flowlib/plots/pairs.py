@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -59,7 +60,8 @@ def modes(results: Results) -> Html | None:
     site, index, cuts = best
     if not len(cuts):
         return None
-    each = {method: r.samples[site][(..., *index)].ravel() for method, r in results.items()}
+    entry: Any = (..., *index)
+    each = {method: r.samples[site][entry].ravel() for method, r in results.items()}
     pooled = np.concatenate(list(each.values()))
     regions, shares = (
         np.searchsorted(cuts, pooled),
@@ -104,7 +106,7 @@ def _corner(x: np.ndarray, names: Sequence[str], limits: np.ndarray, method: str
         axes = page.style(figure.add_subplot(grid[row, column], xlim=limits[column]))
         axes.locator_params(nbins=3)
         if row == column:
-            axes.hist(x[:, row], 70, limits[row], histtype="stepfilled", color=colour(method))
+            axes.hist(x[:, row], 70, range=limits[row], histtype="stepfilled", color=colour(method))
             axes.set_yticks([])
             axes.spines["left"].set_visible(False)
         else:

@@ -85,10 +85,8 @@ class _Unsuitable(TypeError):
 def _split(key: Array, module: Any, arrays: Sequence[np.ndarray]) -> tuple[Any, Any]:
     """A module's code and weights. Linen's are drawn here; NNX's are the ones that it holds."""
     if isinstance(module, linen.Module):
-        graph, weights = (
-            module,
-            jax.jit(lambda *args: module.init(*args))(key, *(a[None] for a in arrays)),
-        )
+        graph: Any = module
+        weights = jax.jit(lambda *args: module.init(*args))(key, *(a[None] for a in arrays))
         stateful = bool(set(weights) - {"params"})
     else:
         from flax import nnx  # slow to import

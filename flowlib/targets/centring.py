@@ -21,7 +21,8 @@ class NonCentre(handlers.Messenger):
 
     def __init__(self, run: Callable[[], Any], raw: dict[str, Any]) -> None:
         super().__init__(run)
-        self.raw, self.log_det = raw, 0.0
+        self.raw = raw
+        self.log_det: Any = 0.0
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample" and msg["name"] in self.raw:

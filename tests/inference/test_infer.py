@@ -146,3 +146,10 @@ def test_a_model_that_insists_on_float32_is_sampled_in_float32(key):
     assert_sound(result, stats.norm(0, np.sqrt(3)).logpdf(1.5))
     assert "evaluated in float32" in result.summary()
     assert result.predict(key)["y"].mean() == pytest.approx(1, abs=0.1)
+
+
+def test_a_posterior_that_piles_up_against_a_wall(key):
+    target = flowlib.Target(lambda x: jnp.where(x[0] > 7, -2 * x[0], -jnp.inf), 1)
+    result = flowlib.infer(key, target, **QUIET)
+    assert_sound(result, -14 - np.log(2))
+    assert result.stats["jump_acceptance_rate"].mean() > 0.5
