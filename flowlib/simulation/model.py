@@ -251,7 +251,7 @@ def _read(flow: ConditionalFlow, x: Any, *, traced: bool = False) -> Observation
             f"An observation lies far outside the training data{which}, so its posterior "
             "cannot be trusted. Check its units, or simulate from a wider prior."
         )
-        warnings.warn(message, UnfamiliarObservation, stacklevel=4)  # Equinox wraps methods
+        warnings.warn(message, UnfamiliarObservation, stacklevel=3)
     return found
 
 

@@ -88,10 +88,10 @@ def test_density_integrates_to_one_and_serves_in_a_plate(name, key):
 
 
 @pytest.mark.parametrize("name", ["spline", "mixture"])
-def test_draws_map_back_to_a_standard_normal(name, key):
+def test_draws_map_back_to_a_standard_normal(name, key, x64):
     flow = shaken(FAMILIES[name](key, 2), 2)
     x, log_prob = flow.sample_and_log_prob(key, 2048)
-    np.testing.assert_allclose(log_prob, flow.log_prob(x), atol=2e-3)
+    np.testing.assert_allclose(log_prob, flow.log_prob(x), atol=1e-6)
     assert all(
         stats.kstest(column, "norm").pvalue > 1e-3 for column in np.asarray(flow.inverse(x)).T
     )
