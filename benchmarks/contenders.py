@@ -86,11 +86,17 @@ def nutpie_flow(case: Case, key: Any) -> Iterator[Draws]:
         [np.dtype(float)], [(target.dim,)], ["x"], raw_logp_fn=lambda x: (target.density(x),),
     )  # fmt: skip
     seed = int(jax.random.key_data(key)[1])
-    trace = nutpie.sample(
+    sampler = nutpie.sample(
         compiled, chains=2, draws=2 * PER_CHAIN, seed=seed, transform_adapt=True,
-        progress_bar=False, save_warmup=False,
+        progress_bar=False, save_warmup=False, blocking=False,
     )  # fmt: skip
-    yield target.constrain(np.asarray(trace["posterior"]["x"]))
+    try:
+        trace = sampler.wait(timeout=2 * SECONDS)  # its tuning counts too, so it gets twice as long
+    except TimeoutError:
+        trace = sampler.abort()
+    x = np.asarray(trace["posterior"]["x"])
+    if (x := x[:, np.isfinite(x).all((0, 2))]).shape[1] >= 8:
+        yield target.constrain(x)
 
 
 def flowmc(case: Case, key: Any) -> Iterator[Draws]:
@@ -109,7 +115,7 @@ def flowmc(case: Case, key: Any) -> Iterator[Draws]:
         start = target.unconstrain(prior)
     bundle = RQSpline_MALA_Bundle(
         keys[1], chains, target.dim, lambda x, data: target.density(x),
-        n_local_steps=50, n_global_steps=50, n_training_loops=15, n_production_loops=10,
+        n_local_steps=50, n_global_steps=50, n_training_loops=10, n_production_loops=10,
         n_epochs=5, learning_rate=5e-3, batch_size=1000, n_max_examples=10_000,
     )  # fmt: skip
     sampler = Sampler(

@@ -46,6 +46,8 @@ def sample(
         except subprocess.TimeoutExpired:
             return {"rate": 0.0, "to_400": None, "outcome": f"over {limit:.0f} s"}
         stages = [dict(np.load(f"{folder}/draws{index}.npz")) for index in range(len(ready))]
+    if not stages:
+        return {"rate": 0.0, "to_400": None, "outcome": "still tuning"}
     figures: dict[str, Any] = {"to_400": None}
     for draws, clock in zip(stages, ready, strict=True):
         ess = min(np.nanmin(convergence(value).ess_bulk) for value in draws.values())
