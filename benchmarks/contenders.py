@@ -163,14 +163,15 @@ def density_fit(name: str, problem: str, seed: int, steps: int) -> dict:
 
 def _chains(kernel: Any, key: Any, args: tuple) -> Iterator[Draws]:
     start = time.perf_counter()
-    first = MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=4, progress_bar=False)
-    first.run(key, *args, extra_fields=("num_steps",))
+    # The default progress bar stays on: without it NumPyro compiles again for every chain.
+    first = MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=4)
+    first.run(key, *args)
     draws = jax.tree.map(np.asarray, first.get_samples(group_by_chain=True))
     spent = time.perf_counter() - start
     yield draws
     # Sampling was under half of that first run, and under a quarter if it was mostly compiling.
     more = _affordable(1000, spent / (2 if spent > 20 else 4))
-    rest = MCMC(kernel, num_warmup=1000, num_samples=more, num_chains=4, progress_bar=False)
+    rest = MCMC(kernel, num_warmup=1000, num_samples=more, num_chains=4)
     rest.post_warmup_state = first.last_state
     rest.run(first.last_state.rng_key, *args)
     later = rest.get_samples(group_by_chain=True)

@@ -104,7 +104,7 @@ def _corner(x: np.ndarray, names: Sequence[str], limits: np.ndarray, method: str
     grid = figure.add_gridspec(len(names), len(names))
     for column, row in itertools.combinations_with_replacement(range(len(names)), 2):
         axes = page.style(figure.add_subplot(grid[row, column], xlim=limits[column]))
-        axes.locator_params(nbins=3)
+        axes.locator_params(nbins=2 if len(names) > 2 else 3, min_n_ticks=1)
         if row == column:
             axes.hist(x[:, row], 70, range=limits[row], histtype="stepfilled", color=colour(method))
             axes.set_yticks([])
