@@ -157,21 +157,22 @@ def density_fit(name: str, problem: str, seed: int, steps: int) -> dict:
         key, peer, (draws - mean) / spread, learning_rate=2e-3, batch_size=256, show_progress=False
     )
     seconds = time.perf_counter() - start
-    log_prob = jax.jit(peer.log_prob)((fresh - mean) / spread) - np.log(spread).sum()
+    log_prob = peer.log_prob((fresh - mean) / spread) - np.log(spread).sum()
     return {"seconds": seconds, "gap": truth - np.mean(log_prob)}
 
 
 def _chains(kernel: Any, key: Any, args: tuple) -> Iterator[Draws]:
     start = time.perf_counter()
-    # The default progress bar stays on: without it NumPyro compiles again for every chain.
-    first = MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=4)
+    # Vectorised, because on one device NumPyro's default compiles again for every chain.
+    options = {"num_warmup": 1000, "num_chains": 4, "chain_method": "vectorized"}
+    first = MCMC(kernel, num_samples=1000, progress_bar=False, **options)
     first.run(key, *args)
     draws = jax.tree.map(np.asarray, first.get_samples(group_by_chain=True))
     spent = time.perf_counter() - start
     yield draws
     # Sampling was under half of that first run, and under a quarter if it was mostly compiling.
     more = _affordable(1000, spent / (2 if spent > 20 else 4))
-    rest = MCMC(kernel, num_warmup=1000, num_samples=more, num_chains=4)
+    rest = MCMC(kernel, num_samples=more, progress_bar=False, **options)
     rest.post_warmup_state = first.last_state
     rest.run(first.last_state.rng_key, *args)
     later = rest.get_samples(group_by_chain=True)
