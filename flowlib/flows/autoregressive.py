@@ -93,7 +93,8 @@ class IAFLayer(Flow):
         degrees = [inputs, *(jnp.arange(n) * (self.dim - 1) // n for n in widths), outputs]
         masks = [a[:, None] <= b for a, b in itertools.pairwise(degrees)]
         skip = jnp.dot(z, self.skip * (inputs[:, None] <= outputs), precision="highest")
-        shift, raw = jnp.split(self.network(z, masks) + skip, 2)
+        # Adam moves every weight about as far, so a sum over many of them is scaled down.
+        shift, raw = jnp.split(self.network(z, masks) + skip / max(1, self.dim / 16), 2)
         return shift, MAX_LOG_SCALE * jnp.tanh(raw / MAX_LOG_SCALE)
 
 
