@@ -18,7 +18,9 @@ class _Code:
 
     def __init__(self, jaxpr: Any, result: Any) -> None:
         self.jaxpr, self.result = jaxpr, result
-        self.digest = hashlib.sha256(f"{result}{jaxpr}".encode() + _values(jaxpr)).hexdigest()
+        # The equations alone: in newer JAX a jaxpr also carries the data that was lifted out.
+        numbers = _values([*_operands(jaxpr), jaxpr.outvars])
+        self.digest = hashlib.sha256(f"{result}{jaxpr}".encode() + numbers).hexdigest()
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -58,8 +60,11 @@ def _values(node: Any) -> bytes:
         return _bytes(node.val)
     if not hasattr(node, "eqns"):
         return b""
-    inner = [[*equation.invars, *equation.params.values()] for equation in node.eqns]
-    return b"".join(map(_bytes, getattr(node, "consts", ()))) + _values(inner)
+    return b"".join(map(_bytes, getattr(node, "consts", ()))) + _values(_operands(node))
+
+
+def _operands(jaxpr: Any) -> list[list[Any]]:
+    return [[*equation.invars, *equation.params.values()] for equation in jaxpr.eqns]
 
 
 def _bytes(value: Any) -> bytes:
