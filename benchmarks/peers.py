@@ -19,7 +19,7 @@ from benchmarks import densities, models, notebooks, standings, stored, textbook
 from benchmarks.cases import Case, Draws
 from benchmarks.contenders import SETTINGS
 from benchmarks.standings import EASY, RIVALS
-from flowlib.sampling.statistics import convergence
+from flowlib.results.statistics import convergence
 
 LIMIT = 300  # seconds before a run is given up
 LENGTHS = (100, 300, 600, 1200, 2500, 5000)  # of flowlib's training, tried in turn

@@ -7,14 +7,16 @@ from flowlib.fitting.loop import Fit, TrainingDiverged
 from flowlib.fitting.matching import fit_flow_matching
 from flowlib.fitting.variational import fit_variational
 from flowlib.inference.driver import infer
+from flowlib.models.errors import ModelError
+from flowlib.models.sites import model_lock
+from flowlib.results.problems import Problem
+from flowlib.results.result import Result
 from flowlib.sampling.hamiltonian import neutra, nuts
 from flowlib.sampling.importance import importance_sample
-from flowlib.sampling.problems import Problem
-from flowlib.sampling.result import Result
 from flowlib.simulation import calibrate, fit_posterior
-from flowlib.storage import FileFormatError, load, save
+from flowlib.storage.format import FileFormatError
+from flowlib.storage.saving import load, save
 from flowlib.targets import Target, pullback
-from flowlib.targets.sites import ModelError, model_lock
 
 __all__ = [
     "AutoFlow",

@@ -1,5 +1,5 @@
 """`python -m flowlib` is the `flowlib` command."""
 
-from flowlib.cli import main
+from flowlib.app.cli import main
 
 raise SystemExit(main())

@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks, compute
-from flowlib.flows.base import Flow, check_flow, normal_log_prob
-from flowlib.sampling.statistics import mean_ess
-from flowlib.targets.base import Density, Target, check_target, pull
+from flowlib.flows.base import Flow, check_flow, in_own_precision, normal_log_prob
+from flowlib.results.statistics import mean_ess
+from flowlib.runtime import checks, compute
+from flowlib.targets.base import Target, check_target, pull
+from flowlib.targets.density import Density
 from flowlib.targets.examples import FILLED
 
 FOUND = 0.005  # the share of the draws above which a cell or a mode counts as found
@@ -120,7 +121,9 @@ def negative_elbo(
     shape = checks.draws("n", n, dim, least=2), dim
     z = checks.generator(key).standard_normal(shape, np.float32)
     flow.require(inverse=False)
-    gaps, x = compute.to_host(compute.map_rows(_gap, (target.density, flow), z))
+    gaps, x = compute.to_host(
+        in_own_precision(flow, z, lambda: compute.map_rows(_gap, (target.density, flow), z))
+    )
     if np.isfinite(x).all() and np.isfinite(gaps).all():
         return Estimate(float(gaps.mean(dtype=float)), float(gaps.std(ddof=1) / np.sqrt(n))), x
     return Estimate(np.inf, np.inf), x

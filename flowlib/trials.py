@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from flowlib import checks
 from flowlib.flows import Flow
+from flowlib.results.problems import Problem
+from flowlib.runtime import checks
 from flowlib.sampling.hamiltonian import neutra, nuts
-from flowlib.sampling.problems import Problem
 from flowlib.targets.base import Target
 
 UNTIMED = 100  # draws a chain that are taken before the clock starts

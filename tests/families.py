@@ -5,10 +5,11 @@ import jax
 import numpy as np
 
 from flowlib import flows
-from flowlib.flows.mixture import Bends
+from flowlib.fitting.regression.marginals import Marginal, straight_knots
+from flowlib.fitting.regression.proposal import Proposal
+from flowlib.flows.low_rank import LowRank
 from flowlib.flows.parts import trainable_mask
-from flowlib.regression.marginals import Marginal
-from flowlib.regression.pieces import Blend, Piece
+from flowlib.flows.triangular import Bends, Triangular
 
 
 def coupling(function):
@@ -21,28 +22,31 @@ def coupling(function):
 
 
 def mixture(key, dim):
-    return blend(dim).to_flow()
+    return proposal(dim).flow
 
 
-def blend(dim):
+def proposal(dim):
     rng = np.random.default_rng(0)
     lumpy = Marginal(np.array([0.4, 0.6]), np.array([-1.0, 1.0]), np.array([0.6, 0.9]), 20.0)
+    knots = np.array([lumpy.knots().T] + [straight_knots().T] * (dim - 1))
     later = (np.arange(dim) > 0)[:, None]
 
-    def piece():
+    def component():
         unmix = np.eye(dim) + np.tril(rng.normal(0, 0.3 / dim, (dim, dim)), -1)
         tables = later * rng.normal(0, 0.2, (2, dim, 2))
         bends = Bends(np.array([[1, 0], [1 + 3 * dim, 0]]), *tables, 1 * later[:, 0], 2)
-        return Piece(
-            rng.normal(size=dim),
-            np.ones(dim),
-            unmix,
-            *rng.normal(0, 0.2, (2, dim)),
-            bends,
-            {0: lumpy},
-        )
+        centre, (shift, log_scale) = rng.normal(size=dim), rng.normal(0, 0.2, (2, dim))
+        mix = np.linalg.inv(unmix)
+        return Triangular(centre, np.ones(dim), mix, unmix, shift, log_scale, bends, knots)
 
-    return Blend([piece(), piece()], np.array([0.3, 0.7]), rng.permutation(dim))
+    return Proposal.of([component(), component()], np.array([0.3, 0.7]), order=rng.permutation(dim))
+
+
+def low_rank(key, dim):
+    rng = np.random.default_rng(0)
+    directions = np.linalg.qr(rng.normal(size=(dim, min(dim, 3))))[0].T
+    stretch = np.array([3.0, 0.4, 1.5])[:dim]
+    return LowRank(rng.normal(size=dim), rng.uniform(0.5, 2, dim), directions, stretch)
 
 
 FAMILIES = {
@@ -55,6 +59,7 @@ FAMILIES = {
     "planar_coupling": coupling(flows.Planar),
     "radial_coupling": coupling(flows.Radial),
     "mixture": mixture,
+    "low_rank": low_rank,
     "composite": lambda key, dim: flows.Chain(
         [
             flows.Invert(flows.iaf(key, dim, num_layers=1, hidden=(4,))),

@@ -14,7 +14,7 @@ from scipy import stats
 
 import flowlib
 from flowlib import Target, flows, targets
-from tests import models
+from tests import examples
 
 KEY = jax.random.key(0)
 FLOW = flows.Affine([1.0, 2.0], 2.0)
@@ -108,14 +108,18 @@ def test_bad_draws(fit, samples, message):
         (lambda: flowlib.pullback(targets.funnel(3), FLOW), "dimension 2 but the target has 3"),
         (
             lambda: flowlib.neutra(
-                KEY, Target.from_numpyro(models.triangle), flows.Bounds([0, 0], [1, 1], 0.1)
+                KEY, Target.from_numpyro(examples.triangle), flows.Bounds([0, 0], [1, 1], 0.1)
             ),
             "flow has bounds",
         ),
         (lambda: flowlib.neutra(KEY, TARGET, None), "flow must be a Flow"),
-        (lambda: flowlib.nuts(KEY, models.conjugate), "from_numpyro"),
-        (lambda: flowlib.infer(KEY, models.conjugate, DRAWS[:, 0]), r"model_args=\(y,\)"),
-        (lambda: flowlib.infer(KEY, targets.funnel(1001)), "limit of 1,000"),
+        (lambda: flowlib.nuts(KEY, examples.conjugate), "from_numpyro"),
+        (lambda: flowlib.infer(KEY, examples.conjugate, DRAWS[:, 0]), r"model_args=\(y,\)"),
+        (lambda: flowlib.infer(KEY, TARGET, max_gradients=10), "max_gradients must be at least"),
+        (lambda: flowlib.infer(KEY, TARGET, checkpoint=True), "checkpoint must be"),
+        (lambda: flowlib.infer(KEY, TARGET, init=[0, 1]), "init must be a dict"),
+        (lambda: flowlib.infer(KEY, TARGET, init={"y": [0, 1]}), "init names 'y'"),
+        (lambda: flowlib.infer(KEY, TARGET, init={"x": [0, 1, 2]}), r"must have shape \(2,\)"),
         (lambda: flowlib.nuts(KEY, Target(lambda x: jnp.nan * x[0], 1)), "not finite at any point"),
         (lambda: flowlib.fit_max_likelihood(KEY, DRAWS, weights=-np.ones(50)), "weights"),
         (lambda: flowlib.save(FLOW, "flow"), "path first"),
@@ -132,7 +136,7 @@ def test_bad_draws(fit, samples, message):
         (lambda: Target(jnp.sum, 2, sampler=lambda _: jnp.zeros(3)).sample(KEY, 1), "sampler"),
         (lambda: flowlib.fit_flow_matching(KEY, np.eye(65)), "samples has 65 columns"),
         (lambda: flowlib.fit_flow_matching(KEY, DRAWS, sigma_min=-1), "at least 0 and below 1"),
-        (lambda: flowlib.AutoFlow(models.walk, FLOW).sample_posterior(KEY, {}), "params"),
+        (lambda: flowlib.AutoFlow(examples.walk, FLOW).sample_posterior(KEY, {}), "params"),
         (
             lambda: flowlib.fit_max_likelihood(
                 KEY, DRAWS, flows.Chain([FLOW, flows.Bounds([0, 0], [1, 1], 0.1)])
@@ -140,7 +144,7 @@ def test_bad_draws(fit, samples, message):
             "outside the flow's Bounds",
         ),
         (
-            lambda: Target.from_numpyro(models.conjugate, (np.ma.masked_equal([1, 9], 9),)),
+            lambda: Target.from_numpyro(examples.conjugate, (np.ma.masked_equal([1, 9], 9),)),
             "'y' observes a masked array",
         ),
     ],
@@ -155,10 +159,18 @@ def test_other_mistakes(call, message):
 def test_points_in_any_form_and_either_precision(form, wide):
     with jax.enable_x64(wide):
         x = FLOW.forward(form([[1, 2], [3, 4]]))
-        assert x.dtype == (np.float64 if wide else np.float32)
+        assert x.dtype == np.float64
         np.testing.assert_array_equal(x, [[3, 6], [7, 10]])
         assert FLOW.log_prob(np.zeros((0, 2))).shape == (0,)
         assert FLOW.log_prob([np.inf, 0]) == -np.inf
+
+
+def test_the_type_of_a_result_depends_on_dtypes_and_not_on_values():
+    for flow in (flows.Affine(0.0, 1.0), flows.Affine(1e9, 1e-3), flows.Invert(FLOW)):
+        x = flow.sample(KEY, 3)
+        assert (type(x), x.dtype) == (np.ndarray, np.float64)
+    x = flows.planar(KEY, 2).sample(KEY, 3)
+    assert isinstance(x, jax.Array) and x.dtype == np.float32
 
 
 def test_fits_work_in_64_bit_mode_on_one_pandas_column(x64):
@@ -177,7 +189,7 @@ def test_fits_work_in_64_bit_mode_on_one_pandas_column(x64):
 def test_nullable_and_object_columns_are_read_as_numbers(kind):
     column = pd.Series([1, 2, 4]).astype(kind)
     expected = stats.norm(0, 2).logpdf(0.5) + stats.norm(0.5).logpdf([1, 2, 4]).sum()
-    assert Target.from_numpyro(models.conjugate, (column,)).log_density([0.5]) == approx(expected)
+    assert Target.from_numpyro(examples.conjugate, (column,)).log_density([0.5]) == approx(expected)
     assert Target(lambda x, y: x[0] * y.sum(), 1, (column.to_frame(),)).log_density([2]) == 14
 
 

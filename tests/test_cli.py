@@ -8,7 +8,8 @@ import urllib.request
 import pytest
 
 from benchmarks.browser import serve
-from flowlib import cli, gallery
+from flowlib.app import cli
+from flowlib.export import gallery
 
 ORDER = ["checkerboard.py", "neutra.py", "crescent.py", "your_model.py", "simulation.py"]
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from flowlib import cli, gallery
-from flowlib.export import pages
+from flowlib.app import cli
+from flowlib.export import gallery, pages
 
 FAILING = """
 import marimo

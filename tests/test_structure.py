@@ -1,6 +1,7 @@
 """The shape of the code: which way imports point, and what importing costs."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -8,15 +9,17 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # A module may import from its own layer and from those above it in this list.
 LAYERS = [
-    ["checks", "files", "precision", "progress"],
-    ["compute"],
+    ["runtime"],
     ["flows"],
-    ["targets", "storage", "regression"],
-    ["fitting", "sampling", "scores"],
-    ["inference", "simulation", "trials", "fingerprint"],
-    ["cache", "codec", "plots", "widgets", "gallery"],
+    ["models"],
+    ["targets"],
+    ["results"],
+    ["storage", "sampling", "scores"],
+    ["fitting"],
+    ["inference", "simulation", "trials"],
+    ["cache", "plots", "widgets"],
     ["export"],
-    ["cli", "__main__", "__init__"],
+    ["app", "__main__", "__init__"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 SOURCES = sorted([*ROOT.glob("flowlib/**/*.py"), *ROOT.glob("widgets/*.py")])
@@ -38,6 +41,23 @@ def test_imports_point_one_way():
         ours = [name for name in imported(path) if name.startswith("flowlib.")]
         wrong += [(path.name, name) for name in ours if LEVEL[name.split(".")[1]] > own]
     assert wrong == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def name(path):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        return ".".join(parts if parts[0] == "flowlib" else ("flowlib", *parts))
+
+    modules = {name(path): path for path in SOURCES}
+
+    def module_of(used):
+        owner = used.rpartition(".")[0]
+        return next(filter(modules.get, [used, owner, f"{owner}.__init__"]), None)
+
+    graph = {
+        own: set(map(module_of, imported(path))) - {None, own} for own, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
 
 
 def test_no_private_name_of_a_dependency_is_imported():

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib import compute, flows
+from flowlib import flows
 from flowlib.flows.base import Flow, forward_point, inverse_point
-from flowlib.targets.base import Density, Target
+from flowlib.runtime import compute
+from flowlib.targets.base import Target
+from flowlib.targets.density import Density
 
 BLOCK = 256
 PATH_TIMES = np.linspace(0, 1, 25)

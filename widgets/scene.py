@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from flowlib import flows
-from flowlib.sampling.result import Result
+from flowlib.results.result import Result
 from flowlib.widgets import mesh
 from flowlib.widgets.probe import Probe
 

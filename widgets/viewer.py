@@ -11,9 +11,9 @@ import numpy as np
 import traitlets
 from numpy.typing import ArrayLike
 
-from flowlib import checks
 from flowlib.flows.base import Flow, check_flow
-from flowlib.sampling.result import Result
+from flowlib.results.result import Result
+from flowlib.runtime import checks
 from flowlib.targets.base import Target, check_target
 from flowlib.widgets import trajectory
 from flowlib.widgets.host import exporting

@@ -8,9 +8,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from flowlib import gallery
-from flowlib.export import assets, pages
-from flowlib.files import write_atomically
+from flowlib.export import assets, gallery, pages
+from flowlib.storage.files import write_atomically
 
 # marimo's warnings, and its lines on the cells that merely followed a failed one.
 _NOISE = re.compile(r"^\[W |Export was successful|[Aa]n ancestor raised")

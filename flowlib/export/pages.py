@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from flowlib.export import assets
-from flowlib.gallery import Card
+from flowlib.export.gallery import Card
 
 MARK = '<meta name="generator" content="flowlib export" />'
 

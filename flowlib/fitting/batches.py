@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from flowlib import compute
+from flowlib.runtime import compute
 
 
 class Rows(NamedTuple):

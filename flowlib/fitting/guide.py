@@ -13,11 +13,12 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 
-from flowlib import checks
 from flowlib.flows import Affine, Chain, Flow, iaf
 from flowlib.flows.base import check_flow
 from flowlib.flows.parts import trainable_mask
-from flowlib.targets import sites
+from flowlib.models import density, sites
+from flowlib.models.errors import ModelError
+from flowlib.runtime import checks
 
 WEIGHTS = "auto_flow"  # the name of the guide's one `param` site
 
@@ -50,7 +51,7 @@ class AutoFlow:
         x: Any = numpyro.sample(
             "_auto_latent", flow.to_distribution(), infer={"is_auxiliary": True}
         )
-        messages, log_det = sites.constrain(run if args or kwargs else first_run, layout, x)
+        messages, log_det = density.constrain(run if args or kwargs else first_run, layout, x)
         values: dict[str, Any] = {}
         for name, message in messages.items():
             value, event_dim = message["value"], message["fn"].event_dim
@@ -92,7 +93,7 @@ class AutoFlow:
     def _prepare(self, run: sites.Run) -> tuple[sites.Run, sites.Layout]:
         layout = sites.read_layout(run, subsampling=True)
         if discrete := layout.having("discrete"):
-            raise sites.ModelError(
+            raise ModelError(
                 f"Site {discrete[0].name!r} is discrete, and AutoFlow covers continuous sites. "
                 "Sum it out, as dist.MixtureSameFamily does, or use flowlib.infer."
             )

@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks
 from flowlib.fitting import loop
 from flowlib.fitting.batches import Rows
+from flowlib.fitting.regression.straighten import straighten
 from flowlib.flows import Affine, Bounds, Chain, Flow, spline
 from flowlib.flows.affine import standardise
 from flowlib.flows.base import check_flow, log_prob_point
 from flowlib.flows.mixture import Mixture
-from flowlib.regression.straighten import straighten
+from flowlib.runtime import checks
 
 
 def fit_max_likelihood(

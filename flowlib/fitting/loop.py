@@ -13,10 +13,10 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from flowlib import checks, compute
-from flowlib.fitting.checkpoints import Checkpoint
 from flowlib.flows.parts import trainable_mask
-from flowlib.progress import progress
+from flowlib.runtime import checks, compute
+from flowlib.runtime.progress import progress
+from flowlib.storage.checkpoints import Checkpoint
 
 CHUNK = 100  # steps between two checks, and the most in one compiled call
 
@@ -238,5 +238,5 @@ def _chunk(
     return compute.gather(jax.lax.fori_loop(0, size, update, (state, jnp.zeros(CHUNK))))
 
 
-_start = compute.compiled(_initial, static=("optimizer",))
-_run = compute.compiled(_chunk, static=("objective", "optimizer"))
+_start = compute.compiled(_initial, static=1)
+_run = compute.compiled(_chunk, static=2)

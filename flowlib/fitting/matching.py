@@ -2,19 +2,21 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks
-from flowlib.fitting import loop
+from flowlib.fitting import loop, paths
 from flowlib.fitting.batches import Rows
 from flowlib.flows import Chain, ContinuousFlow, continuous
 from flowlib.flows.affine import standardise
 from flowlib.flows.ode import MAX_DIM
+from flowlib.runtime import checks
+
+EPSILON = 1e-6
+TIME_PRIOR = 1.5  # times are u^(1/(1 + this)), crowded toward t = 1, where the fine detail is
 
 
 def fit_flow_matching(
@@ -45,15 +47,14 @@ def fit_flow_matching(
         )
     standard, units = standardise(draws)
     flow = continuous(checks.new_key(rng), units.dim, hidden=hidden)
-    data = (
-        Rows.of(standard),
-        np.float32(checks.number("sigma_min", sigma_min, least=0, below=1)),
+    path = paths.choose(
+        "flow_matching", EPSILON, time_prior_exponent=TIME_PRIOR, sigma_min=sigma_min
     )
     fit = loop.train(
         checks.new_key(rng),
         _Matching(loop.batch("batch_size", batch_size, flow)),
         flow,
-        [data],
+        [(Rows.of(standard), path)],
         num_steps=num_steps,
         learning_rate=learning_rate,
         optimizer=loop.muon,
@@ -67,16 +68,7 @@ def fit_flow_matching(
 class _Matching:
     batch_size: int
 
-    def __call__(self, flow: ContinuousFlow, data: tuple[Rows, Array], key: Array) -> Array:
-        rows, sigma_min = data
-        first, second = jax.random.split(key)
-        # Each draw is paired with opposite noises. Late in time, where the target is mostly
-        # noise, their errors cancel.
-        half = -(-self.batch_size // 2)
-        end = jnp.tile(rows.batch(first, half), (2, 1))
-        noise = jax.random.normal(second, (half, flow.dim), np.float32)
-        start = jnp.concatenate([noise, -noise])
-        # Evenly spaced, then bent toward t = 1, where the fine detail is.
-        t = jnp.tile(((jnp.arange(half, dtype=np.float32) + 0.5) / half) ** 0.4, 2)
-        velocity = end - (1 - sigma_min) * start
-        return jnp.mean((jax.vmap(flow.field)(t, start + t[:, None] * velocity) - velocity) ** 2)
+    def __call__(self, flow: ContinuousFlow, data: tuple[Rows, Any], key: Array) -> Array:
+        (rows, path), (first, second) = data, jax.random.split(key)
+        draws = rows.batch(first, -(-self.batch_size // 2))
+        return path.loss(lambda _, t, x: flow.field(t, x), second, draws)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from flowlib import checks, compute, scores
+from flowlib import scores
 from flowlib.fitting.loop import Fit, TrainingDiverged
 from flowlib.fitting.variational import fit_variational
 from flowlib.flows import Flow
-from flowlib.progress import progress
+from flowlib.runtime import checks, compute
+from flowlib.runtime.progress import progress
 from flowlib.targets.base import Target, check_target
 
 DRAWS = 8192  # by which each fit is scored
@@ -43,18 +44,15 @@ def sweep(
 
         runs = sweep(key, target, lambda key, depth: flows.iaf(key, 2, num_layers=depth), [2, 4])
     """
-    rng, dim = checks.generator(key), check_target(target).dim
-    checks.instance("settings", settings, Sequence, "List what `build` takes, such as depths.")
-    if not callable(build) or not all(isinstance(setting, Hashable) for setting in settings):
-        raise TypeError("build must be a function, and settings numbers, strings or tuples.")
-    scoring = checks.new_key(rng)  # shared, so that the ranking is not down to luck
+    dim = check_target(target).dim
     num_seeds = checks.count("num_seeds", num_seeds, most=1000)
+    checks.instance("settings", settings, Sequence, "List what `build` takes, such as depths.")
     seeds = range(checks.draws("num_seeds", num_seeds, DRAWS * dim * len(settings)))
-    keys = [(checks.new_key(rng), checks.new_key(rng)) for _ in seeds]
+    starts = starting_flows(key, build, settings, num_seeds)
+    scoring, keys = _keys(key, num_seeds)  # one for all scores, so that no ranking is down to luck
 
     def run(job: tuple[int, Hashable]) -> Run:
-        start, training = keys[job[0]]
-        flow = build(start, job[1])
+        flow, training = starts[job], keys[job[0]][1]
         try:
             fit = fit_variational(training, target, flow, progress_bar=False, **options)
         except TrainingDiverged:
@@ -62,9 +60,28 @@ def sweep(
         loss, draws = scores.negative_elbo(scoring, target, fit.flow, n=DRAWS)
         return Run(fit, flow.num_params, loss.value, draws)
 
-    # Seed by seed, so that at first each core compiles a different architecture.
-    jobs = [(seed, setting) for seed in seeds for setting in dict.fromkeys(settings)]
+    jobs = list(starts)
     with progress("Variational fits", len(jobs), progress_bar and bool(jobs)) as advance:
         found = compute.parallel(run, jobs, done=lambda: advance(1, f"{len(seeds)} seeds each"))
     runs = dict(zip(jobs, found, strict=True))
     return {setting: [runs[seed, setting] for seed in seeds] for setting in settings}
+
+
+def starting_flows(
+    key: Array, build: Callable[[Array, Any], Flow], settings: Sequence[Hashable], num_seeds: int
+) -> dict[tuple[int, Hashable], Flow]:
+    """The untrained flow of each seed and setting."""
+    if not callable(build) or not all(isinstance(setting, Hashable) for setting in settings):
+        raise TypeError("build must be a function, and settings numbers, strings or tuples.")
+    # Seed by seed, so that at first each core compiles a different architecture.
+    return {
+        (seed, setting): build(start, setting)
+        for seed, (start, _) in enumerate(_keys(key, num_seeds)[1])
+        for setting in dict.fromkeys(settings)
+    }
+
+
+def _keys(key: Array, num_seeds: int) -> tuple[Array, list[tuple[Array, Array]]]:
+    """The key for scoring, and each seed's keys for building and for training."""
+    rng, seeds = checks.generator(key), range(checks.count("num_seeds", num_seeds, most=1000))
+    return checks.new_key(rng), [(checks.new_key(rng), checks.new_key(rng)) for _ in seeds]

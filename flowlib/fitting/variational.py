@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib import checks, compute
 from flowlib.fitting import loop
 from flowlib.flows import Affine, Chain, Flow, iaf
 from flowlib.flows.base import check_flow, normal_log_prob
-from flowlib.targets.base import Density, Target, check_target, pull
+from flowlib.runtime import checks, compute
+from flowlib.targets.base import Target, check_target, pull
+from flowlib.targets.density import Density
 
 LBFGS = {"maxiter": 500, "maxfun": 1000, "maxls": 50, "ftol": 1e-14, "gtol": 1e-9}
 

@@ -1,5 +1,6 @@
 """Every flow family, behind the one interface of `Flow`."""
 
+from flowlib.flows import low_rank, mixture  # noqa: F401  (so that `load` knows their classes)
 from flowlib.flows.affine import Affine
 from flowlib.flows.autoregressive import bnaf, iaf
 from flowlib.flows.base import Flow

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks
 from flowlib.flows.base import Flow
 from flowlib.flows.parts import frozen
+from flowlib.runtime import checks
 
 
 class Affine(Flow):
@@ -55,12 +55,6 @@ class Affine(Flow):
         """The slope of each coordinate."""
         exp = np.exp if isinstance(self.log_gain, np.ndarray) else jnp.exp  # JAX would drop float64
         return self.unit * exp(self.log_gain)
-
-    @property
-    def outgrows_float32(self) -> bool:
-        unit = np.abs(np.asarray(self.unit))
-        least = np.maximum(1e-5 * np.abs(np.asarray(self.origin)), 1e-30)
-        return bool(((unit < least) | (unit > 1e30)).any())
 
     def forward_point(self, z: Array) -> tuple[Array, Array]:
         return self.shift + self.scale * z, jnp.log(jnp.abs(self.scale)).sum()

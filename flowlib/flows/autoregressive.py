@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib import checks
 from flowlib.flows import roots
 from flowlib.flows.base import Flow
 from flowlib.flows.compose import Stack, check_depth
 from flowlib.flows.network import Network, check_hidden, check_size, normal
+from flowlib.runtime import checks
 
 MAX_LOG_SCALE = 3.0
 

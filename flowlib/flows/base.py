@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks, compute, precision
 from flowlib.flows.parts import Part, trainable_mask
 from flowlib.flows.roots import value_and_jacobian
+from flowlib.runtime import checks, compute, precision
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 class Flow(Part):
     """A bijection x = Φ(z) of ℝᵈ, with a standard normal base.
 
-    Flows are immutable pytrees. Their public methods take points shaped (..., dim), follow the
-    caller's precision, and work under `jit`, `vmap` and `grad`.
+    Flows are immutable pytrees. Their public methods take points shaped (..., dim), and work under
+    `jit`, `vmap` and `grad`. They compute in the wider of the caller's precision and their own.
 
         flow = flows.spline(key, 2)
         x, log_det = flow.forward_and_log_det(z)
@@ -65,11 +65,6 @@ class Flow(Part):
     def after_training(self, rng: np.random.Generator) -> "Flow":
         """The flow with whatever training may have invalidated, such as a step count, renewed."""
         return self
-
-    @property
-    def outgrows_float32(self) -> bool:
-        """Whether float32 would lose the flow's values, as when a spread is tiny beside a mean."""
-        return False
 
     @property
     def num_params(self) -> int:
@@ -135,7 +130,7 @@ class Flow(Part):
     def _draw(self, function: Any, key: Array, n: int) -> Any:
         self.require(inverse=False)
         key, n = checks.key(key), checks.draws("n", n, self.dim)
-        return widely_if(self, key, lambda: compute.map_keys(function, self, key, n))
+        return in_own_precision(self, key, lambda: compute.map_keys(function, self, key, n))
 
     def _map(self, function: Any, points: ArrayLike, *, inverse: bool, width: int = 1) -> Any:
         name = "x" if inverse else "z"
@@ -145,18 +140,19 @@ class Flow(Part):
         checks.output(array.size // self.dim, width, "Pass fewer points at a time.")
         self.require(inverse=inverse)
         block = int(np.clip(2**20 // width, 1, compute.BLOCK))
-        return widely_if(
+        return in_own_precision(
             self, array, lambda: compute.map_points(function, self, array, block=block)
         )
 
 
-def widely_if(flow: Any, given: Any, call: Callable[[], Any]) -> Any:
-    """`call()` in the caller's precision, unless that would lose the flow's values.
+def in_own_precision(flow: Any, given: Any, call: Callable[[], Any]) -> Any:
+    """`call()` in the caller's precision, or in float64 if the flow holds float64 arrays.
 
-    It then runs in float64 and gives NumPy arrays, which JAX would not silently narrow.
+    Outside 64-bit mode it then gives NumPy arrays, which JAX would not silently narrow. Fits keep
+    the units of float64 data in float64, since a spread can be too small beside its mean for less.
     """
-    needed = not precision.is_wide() and not checks.is_traced(flow) and flow.outgrows_float32
-    if not needed or compute.is_tracing(given):
+    holds_wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(flow))
+    if precision.is_wide() or not holds_wide or compute.is_tracing((flow, given)):
         return call()
     with jax.enable_x64(True):
         return compute.to_host(call())
@@ -174,7 +170,7 @@ def check_flow(flow: Any, dim: int | None = None, *, of: str = "the target") -> 
 
 def normal_log_prob(z: Array) -> Array:
     """The standard normal log density over the last axis."""
-    return -0.5 * jnp.sum(z**2, axis=-1) - 0.5 * z.shape[-1] * math.log(2 * math.pi)
+    return -0.5 * (z**2).sum(-1) - 0.5 * z.shape[-1] * math.log(2 * math.pi)
 
 
 def promote(flow: Any, point: Any) -> tuple[Any, Array]:

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks
 from flowlib.flows.base import Flow
 from flowlib.flows.parts import frozen
+from flowlib.runtime import checks
 
 
 class Bounds(Flow):

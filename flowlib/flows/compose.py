@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib import checks
 from flowlib.flows.base import Flow, check_flow
+from flowlib.runtime import checks
 
 
 class Chain(Flow):
@@ -41,10 +41,6 @@ class Chain(Flow):
         x, log_prob = self.layers[0].sample_point(key)
         x, log_det = _through([layer.forward_point for layer in self.layers[1:]], x)
         return x, log_prob - log_det
-
-    @property
-    def outgrows_float32(self) -> bool:
-        return any(layer.outgrows_float32 for layer in self.layers)
 
     def require(self, *, inverse: bool) -> None:
         for layer in self.layers:

@@ -11,8 +11,6 @@ from jax import Array
 from numpyro.distributions import Normal, TransformedDistribution, constraints
 from numpyro.distributions.transforms import Transform
 
-from flowlib.flows.base import Flow
-
 
 class FlowTransform(Transform):
     """x = Φ(z), over any batch axes."""
@@ -20,7 +18,7 @@ class FlowTransform(Transform):
     domain = constraints.real_vector
     codomain = constraints.real_vector
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Any) -> None:
         self.flow = flow
 
     def __call__(self, x: Any) -> Array:
@@ -45,7 +43,7 @@ class FlowTransform(Transform):
 class FlowDistribution(TransformedDistribution):
     """The flow's density. As a `TransformedDistribution` it suits `TransformReparam`."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Any) -> None:
         super().__init__(Normal(jnp.zeros(flow.dim), 1.0).to_event(1), FlowTransform(flow))
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks
 from flowlib.flows.base import Flow
 from flowlib.flows.compose import Chain, unstack
 from flowlib.flows.permutation import Permutation
 from flowlib.flows.residual import Planar, Radial
+from flowlib.runtime import checks
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 from flax import linen
 from jax import Array
 
-from flowlib import checks
 from flowlib.flows.parts import Part
+from flowlib.runtime import checks
 
 MAX_WEIGHTS = 200_000_000
 

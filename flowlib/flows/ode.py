@@ -16,11 +16,11 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks, compute
 from flowlib.flows import roots
-from flowlib.flows.base import Flow, promote
+from flowlib.flows.base import Flow, in_own_precision, promote
 from flowlib.flows.network import Network, check_hidden
 from flowlib.flows.parts import Part, frozen
+from flowlib.runtime import checks, compute
 
 MAX_DIM = 64  # each step forms a dense Jacobian
 # Step counts are few, so that fits share compilations.
@@ -82,7 +82,7 @@ class ContinuousFlow(Flow):
     def forward_point(self, z: Array) -> tuple[Array, Array]:
         def advance(x: Array, span: Array) -> tuple[Array, Array]:
             x, jacobian = _step_and_jacobian(self.field, span, x)
-            return x, jnp.linalg.slogdet(jacobian)[1] if self.dim > 2 else _small_log_det(jacobian)
+            return x, _log_det(jacobian)
 
         x, log_dets = jax.lax.scan(advance, z, self._spans())
         return x, log_dets.sum()
@@ -172,7 +172,9 @@ def trajectories(flow: Flow, z: ArrayLike, times: ArrayLike | None = None) -> Ar
         raise ValueError("times must be one or more numbers that rise from 0 to at most 1.")
     points = checks.points("z", z, flow.dim)
     checks.draws("The number of times", grid.size, points.size)
-    return compute.map_points(_path, (flow, grid), points, block=256)
+    return in_own_precision(
+        flow, (points, grid), lambda: compute.map_points(_path, (flow, grid), points, block=256)
+    )
 
 
 def _path(shared: tuple[Flow, Array], z: Array) -> Array:
@@ -228,8 +230,12 @@ def _step_and_jacobian(field: Any, span: Array, x: Array) -> tuple[Array, Array]
     return roots.value_and_jacobian(lambda x: _step(field, span, x), x)
 
 
-def _small_log_det(m: Array) -> Array:
-    return jnp.log(jnp.abs(m[0, 0] if len(m) == 1 else m[0, 0] * m[1, 1] - m[0, 1] * m[1, 0]))
+def _log_det(m: Array) -> Array:
+    """NaN where a step has folded space over, since it is then no bijection and has no density."""
+    if len(m) <= 2:
+        return jnp.log(m[0, 0] if len(m) == 1 else m[0, 0] * m[1, 1] - m[0, 1] * m[1, 0])
+    sign, log_det = jnp.linalg.slogdet(m)
+    return jnp.where(sign > 0, log_det, jnp.nan)
 
 
 def _probe(shared: tuple[Any, Array, Array], x: Array) -> tuple[Array, Array]:

@@ -64,3 +64,9 @@ def trainable_mask(tree: Any) -> Any:
         return assemble(type(node), **fields)
 
     return jax.tree.map(mark, tree, is_leaf=lambda node: isinstance(node, Part))
+
+
+def parts_of(tree: Any, kind: type) -> list[Any]:
+    """The parts of this kind anywhere in a pytree."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]

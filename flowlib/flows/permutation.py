@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks
 from flowlib.flows.base import Flow, check_flow
+from flowlib.runtime import checks
 
 
 class Permutation(Flow):

@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks
 from flowlib.flows import roots
 from flowlib.flows.base import Flow
 from flowlib.flows.compose import Stack, check_depth
 from flowlib.flows.network import normal
 from flowlib.flows.parts import assemble
+from flowlib.runtime import checks
 
 MARGIN = 1e-2  # the least slope of a trainable layer, which keeps its inverse well conditioned
 ONE = float(np.log(np.expm1(1 - MARGIN)))  # _slope(0) is 1

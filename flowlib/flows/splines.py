@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib import checks
 from flowlib.flows.base import Flow
 from flowlib.flows.compose import Stack, check_depth
 from flowlib.flows.network import Network, check_hidden, check_size, normal
 from flowlib.flows.permutation import check_indices
+from flowlib.runtime import checks
+from flowlib.runtime.arrays import namespace
 
 BOUND = 3.0
 MAX_BINS = 256
@@ -100,36 +101,47 @@ class SplineLayer(Flow):
 def rational_quadratic(value: Array, knots: Array, *, inverse: bool) -> tuple[Array, Array]:
     """Splines through knots that are each (input, output, slope), straight past their ends.
 
-    `value` is shaped (n,) and `knots` (n, count, 3). Returns the image and its log slope.
+    `knots` is shaped (n, count, 3), and `value` (n,), or in NumPy (..., n). Returns the image and
+    its log slope.
     """
-    searched = knots[..., int(inverse)]
+    xp, searched = namespace(value, knots), knots[..., int(inverse)]
     low, high = searched[:, 0], searched[:, -1]
-    inside = jnp.where(value < low, low, jnp.where(value > high, high, value))
-    index = (inside[:, None] >= searched[:, 1:-1]).sum(1)
-    ends = jax.vmap(lambda own, at: jax.lax.dynamic_slice_in_dim(own, at, 2))(knots, index)
-    (x0, y0, d0), (x1, y1, d1) = jnp.moveaxis(ends, 0, -1)
+    inside = xp.where(value < low, low, xp.where(value > high, high, value))
+    (x0, y0, d0), (x1, y1, d1) = _ends_of_bins(knots, searched[:, 1:-1], inside)
     secant = (y1 - y0) / (x1 - x0)
     bend = d0 + d1 - 2 * secant
     if inverse:
         rise = (inside - y0) / (y1 - y0)
         # The discriminant as a sum of squares, which rounding cannot make negative.
         lean = d0 * (1 - rise) - d1 * rise
-        root = jnp.sqrt(lean**2 + 4 * secant**2 * rise * (1 - rise))
+        root = xp.sqrt(lean**2 + 4 * secant**2 * rise * (1 - rise))
         t = 2 * secant * rise / (2 * secant * rise + _add_root(lean, root, secant, rise))
     else:
         t = (inside - x0) / (x1 - x0)
     denominator = secant + bend * t * (1 - t)
     slope = (secant / denominator) ** 2 * (d1 * t**2 + 2 * secant * t * (1 - t) + d0 * (1 - t) ** 2)
     if inverse:
-        return x0 + t * (x1 - x0) + (value - inside) / slope, -jnp.log(slope)
+        return x0 + t * (x1 - x0) + (value - inside) / slope, -xp.log(slope)
     image = y0 + (y1 - y0) * (secant * t**2 + d0 * t * (1 - t)) / denominator
-    return image + (value - inside) * slope, jnp.log(slope)
+    return image + (value - inside) * slope, xp.log(slope)
+
+
+def _ends_of_bins(knots: Any, edges: Any, values: Any) -> Any:
+    """The knots on each side of each value, shaped (2, 3, ..., n)."""
+    if namespace(values, knots) is np:
+        columns = zip(edges, np.moveaxis(values, -1, 0), strict=True)
+        index = np.stack([np.searchsorted(own, v, side="right") for own, v in columns], axis=-1)
+        return [np.moveaxis(knots[np.arange(len(knots)), index + k], -1, 0) for k in (0, 1)]
+    index = (values[:, None] >= edges).sum(1)
+    ends = jax.vmap(lambda own, at: jax.lax.dynamic_slice_in_dim(own, at, 2))(knots, index)
+    return jnp.moveaxis(ends, 0, -1)
 
 
 def _add_root(lean: Array, root: Array, secant: Array, rise: Array) -> Array:
     """lean + root, without cancellation where lean is negative."""
-    total = root + jnp.where(lean < 0, -lean, lean)
-    return jnp.where(lean < 0, 4 * secant**2 * rise * (1 - rise) / total, total)
+    xp = namespace(lean)
+    total = root + xp.where(lean < 0, -lean, lean)
+    return xp.where(lean < 0, 4 * secant**2 * rise * (1 - rise) / total, total)
 
 
 def _positive(raw: Array) -> Array:

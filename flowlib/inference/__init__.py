@@ -1,1 +1,1 @@
-"""`infer`: explore a target, fit a flow to what was found, sample exactly, and check."""
+"""`infer` and its stages. Start reading at `driver.py`."""

@@ -1,160 +1,268 @@
-"""Warm-up: fit a flow to a crowd of walkers, move them with it, and fit again."""
+"""The third stage of `infer`: move points with the kernel, refit the flow to them, and repeat.
+
+A crowd of short chains weighs modes and shapes a curved flow. Where there is no crowd, a few chains
+run through windows that grow, as in Stan, and the flow is linear.
+"""
 
 import dataclasses
-import logging
-from typing import NamedTuple
+import math
+from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
+from jax import Array
 
-from flowlib.inference.evaluator import Evaluator
+from flowlib.fitting.regression.proposal import Proposal
+from flowlib.flows.parts import Part
+from flowlib.inference import fitting, moving, windows
+from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.evidence import bridge
-from flowlib.inference.kernel import Kernel
-from flowlib.inference.peaks import Peak, Survey
-from flowlib.inference.pooling import refit
-from flowlib.inference.tempering import Exploration
-from flowlib.progress import Advance
-from flowlib.regression.pieces import Blend, Shape
-from flowlib.sampling.weights import MAX_PARETO_K, efficiency, pareto_k
-from flowlib.targets.base import Density
+from flowlib.inference.exploration import Exploration
+from flowlib.inference.fitting import Start
+from flowlib.inference.meter import OutOfBudget
+from flowlib.inference.settings import Settings
+from flowlib.runtime import checks
+from flowlib.sampling.kernel import Moves
+from flowlib.sampling.weights import neglected_share
+from flowlib.targets.base import Target
 
-STEPS = 16  # transitions of each walker in a round
-KEPT = 12  # the last of them are fitted to
+ADAPTATION_SHARE = 0.75  # of a budget, by the end of this stage
+PICTURED = 512  # draws of each round's flow, and fewer in many dimensions
+
+STEPS, KEPT = 12, 8  # transitions of a crowd in each round, and the last of them that are fitted to
+LEAST_CROWD = 48
 GOOD_JUMPS = 0.55  # a rate of acceptance that no refit would much improve on
 GREAT_JUMPS = 0.7  # the same for the first fit, whose draws are the fewest
-COSTLY = 8000  # past this much arithmetic a move, one mode gets half as many walkers
+USEFUL_JUMPS = 0.25  # above which jumps do most of the mixing, and trees can be short
+POOR_JUMPS = 0.15  # below which one round with no gain is not yet the end
+NEGLECTED = 0.005  # the share of the mass that a good flow may seldom reach
+BETTER = 1.2  # the factor by which a round must beat the best so far, to count as a gain
+RISING = 0.03  # nats of evidence gained in a round, as the crowd finds more mass down a neck
+DRIFT_LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 
-log = logging.getLogger("flowlib")
+# Each window's transitions, and the most states of its trees. The first few fit scales alone.
+WINDOWS = ((6, 16), (8, 32), (12, 64), (20, 128), (32, 256), (48, 512), (72, 1024), (108, 1024))
+DIAGONAL_WINDOWS, LEAST_WINDOWS = 2, 4
+LAST_WINDOW = 40  # transitions that tune the step size to the final flow
+SHORT_TREES = 20  # steps, at which a better flow would save less than another window costs
 
 
-class Adapted(NamedTuple):
-    """The kernel that warm-up settled on, and what its walkers saw."""
+class Tuned(Part):
+    """The flow and the step size that adaptation settled on, and where its points ended."""
 
-    kernel: Kernel
-    blend: Blend
-    walkers: np.ndarray
-    log_evidence: float
+    proposal: Proposal
+    step_size: float
     jump_rate: float
+    x: Any
+    log_evidence: float
+    neglected: float = 1.0
+    """The share of the mass that jumps seldom reach."""
+
+
+class Round(Part):
+    """One fit, and how the kernel did through it."""
+
+    components: int
+    jump_rate: float
+    step_size: float
+    tree_length: float
+    settled: bool
+    """Whether the points had stopped drifting."""
+    flow_draws: Any
+
+
+class Adapted(Part):
+    """The record of this stage."""
+
     gradients: int
+    rounds: tuple[Round, ...]
+    ran_out: bool
+    """Whether it stopped at `max_rounds` or at the budget, while the flow was still improving."""
+    out_of_budget: bool
 
 
 def adapt(
+    key: Array, target: Target, found: Exploration, start: Start, settings: Settings
+) -> tuple[Tuned, Adapted]:
+    """Alternate moves and fits until the kernel is good, or has stopped getting better."""
+    rng, meter = checks.generator(key), settings.meter
+    evaluator, before = found.evaluator(target, meter), meter.spent
+    rounds: list[Round] = []
+    best = [Tuned(start.proposal, found.step_size, 0.0, start.x, start.log_evidence)]
+    with meter.stage("adapting", ADAPTATION_SHARE):
+        try:
+            run = _with_chains if found.particles is None else _with_crowd
+            finished = run(rng, evaluator, found, settings, best, rounds)
+        except OutOfBudget:
+            return best[-1], Adapted(meter.spent - before, tuple(rounds), True, True)
+    return best[-1], Adapted(meter.spent - before, tuple(rounds), not finished, False)
+
+
+def _with_crowd(
     rng: np.random.Generator,
-    density: Density,
-    survey: Survey,
-    explored: Exploration,
-    blend: Blend,
-    max_rounds: int,
-    advance: Advance,
-) -> Adapted:
-    """Alternate fits and moves until the jumps are good, or have stopped getting better."""
-    history, log_z = explored.history, float(np.median(explored.log_evidences))
-    shape: Shape | None = None
-    best: Adapted | None = None
-    step, gradients, stale = history.shape[2] ** -0.25, 0, 0
-    lacking: list[Peak] = []
-    costly = survey.evaluate.cost + history.shape[2] ** 2 > COSTLY
-    if costly and len(explored.log_evidences) > 2 and len(survey.weighty(log_z)) < 2:
-        history = history[:, ::2]
-    for index in range(max_rounds):
-        if index:
-            blend = refit(rng, survey, history, lacking, log_z).blend
-        shape = _roomy(blend, shape)
-        kernel = Kernel(density, blend.to_flow(shape), step, 24, curved=blend.shape().knots)
-        kernel, spent = tune(rng, kernel, history[-1])
-        trace = kernel.run(rng, history[-1], STEPS)
-        gradients += spent + trace.gradients
-        drift, history, step = _drift(history[-1], trace.x[-1]), trace.x[-KEPT:], kernel.step_size
-        estimate, error = bridge(trace.proposed.ravel(), trace.log_weight[-KEPT:].T)
-        # Evidence that keeps rising means that the walkers keep finding mass, as down a neck.
-        rising = index > 0 and estimate - log_z > max(0.03, 5 * error) and not lacking
-        log_z = estimate if error < 1 else log_z
-        lacking = missed(survey, blend, trace.x[-1], trace.log_p[-1], log_z)
-        rate = float(trace.jump_rate[-KEPT:].mean())
-        settled = drift < 1 and not lacking and not rising
-        # A flow fitted while the walkers were still on the move is no yardstick.
-        stale = stale + 1 if settled and best and rate < 1.2 * best.jump_rate + 0.01 else 0
-        if best is None or not settled or rate > best.jump_rate:
-            best = Adapted(kernel, blend, trace.x[-1], log_z, rate, 0)
-        log.debug(
-            "round %d: %d pieces in %s, jumps %.2f, step %.2g, drift %.2g, log Z %.3f, missed %d",
-            index, len(blend.pieces), shape, rate, step, drift, estimate, len(lacking),
-        )  # fmt: skip
-        advance(0, f"fit {index + 1}: {rate:.0%} of jumps accepted")
-        good = (
-            rate > (GOOD_JUMPS if index else GREAT_JUMPS)
-            and trusted(trace.proposed, trace.log_weight[-1])
-            and settled
+    evaluator: Evaluator,
+    found: Exploration,
+    settings: Settings,
+    best: list[Tuned],
+    rounds: list[Round],
+) -> bool:
+    """Adds to `best` and `rounds` as it goes, and says whether it finished."""
+    now, history, stale = best[-1], None, 0
+    now = dataclasses.replace(
+        now, x=np.resize(now.x, (max(len(now.x), LEAST_CROWD), now.x.shape[1]))
+    )
+    for index in range(settings.max_rounds):
+        evaluator.meter.expect(10 * STEPS * len(now.x) + 8 * settings.num_draws)
+        now, history, record = settings.once(
+            rng,
+            lambda rng, now=now, history=history: _crowd_round(rng, evaluator, found, now, history),
         )
-        if good or stale >= (1 if rate > 0.15 else 2):
+        rounds.append(record)
+        # A flow that was fitted while the crowd was still on the move is no yardstick.
+        is_gain = not index or not record.settled or _worth(now) > BETTER * _worth(best[-1])
+        stale = 0 if is_gain else stale + 1
+        kept = now if is_gain or _worth(now) > _worth(best[-1]) else best[-1]
+        best.append(dataclasses.replace(kept, x=now.x, log_evidence=now.log_evidence))
+        is_good = (
+            now.jump_rate > (GOOD_JUMPS if index else GREAT_JUMPS) and now.neglected < NEGLECTED
+        )
+        if (is_good and record.settled) or stale >= (1 if now.jump_rate > POOR_JUMPS else 2):
+            return True
+    return False
+
+
+def _worth(tuned: Tuned) -> float:
+    """A flow's rate of jumps, discounted for the tails that it neglects, where chains would stick."""
+    return tuned.jump_rate / (1 + np.sqrt(tuned.neglected / NEGLECTED))
+
+
+def _crowd_round(
+    rng: np.random.Generator, evaluator: Evaluator, found: Exploration, old: Tuned, history: Any
+) -> tuple[Tuned, np.ndarray, Round]:
+    """Refit to the last round's `history`, if there was one, and move the crowd."""
+    proposal = old.proposal
+    if history is not None:
+        # A triangular map that is of any use has found its order, and the others are slow to try.
+        is_ordered = proposal.mixture.components.bends is not None and old.jump_rate > USEFUL_JUMPS
+        order = np.argsort(proposal.outer.indices) if is_ordered else None
+        proposal, _ = fitting.refit(evaluator, history, list(found.maxima), old.log_evidence, order)
+    moves = Moves(
+        jumps=2,
+        max_leapfrogs=4 if old.jump_rate > USEFUL_JUMPS else 8 if history is None else 32,
+        heavy_share=moving.HEAVY_SHARE,
+        short_share=moving.SHORT_SHARE,
+        adapt=True,
+    )
+    moved = moving.move(
+        rng, evaluator, found.symmetry, proposal, moves, old.step_size, old.x, STEPS
+    )
+    info, x = moved.info, moved.x[:, -1]
+    estimate, error = bridge(info.proposed.ravel(), info.log_weight[:, -KEPT:])
+    estimate += math.log(found.symmetry.order)
+    is_rising = history is not None and estimate - old.log_evidence > max(RISING, 5 * error)
+    settled = not is_rising and not _has_drifted(old.x, x)
+    rate = float(info.jump_acceptance_rate[:, -KEPT:].mean())
+    log_evidence = estimate if error < 1 else old.log_evidence
+    new = Tuned(proposal, moved.step_size, rate, x, log_evidence, neglected_share(info.proposed))
+    return new, moved.x[:, -KEPT:], _round(rng, new, moved, settled)
+
+
+def _with_chains(
+    rng: np.random.Generator,
+    evaluator: Evaluator,
+    found: Exploration,
+    settings: Settings,
+    best: list[Tuned],
+    rounds: list[Round],
+) -> bool:
+    """Adds to `best` and `rounds` as it goes, and says whether it finished."""
+    history, finished = None, False
+    for index in range(settings.max_rounds):
+        now, history, record = settings.once(
+            rng, lambda rng, i=index, h=history: _window(rng, evaluator, found, best[-1], h, i)
+        )
+        best.append(now)
+        rounds.append(record)
+        evaluator.meter.expect(record.tree_length * 1.2 * settings.num_draws)
+        is_good = record.tree_length < SHORT_TREES or record.jump_rate > GOOD_JUMPS
+        finished = record.settled and (is_good or index + 1 >= len(WINDOWS))
+        if finished and index + 1 >= LEAST_WINDOWS:
             break
-    assert best is not None
-    return best._replace(walkers=history[-1], log_evidence=log_z, gradients=gradients)
+
+    def last(rng: np.random.Generator) -> tuple[Tuned, Round]:
+        now = best[-1]
+        moves = Moves(jumps=1, swaps=int(len(now.proposal.weights) > 1), adapt=True)
+        moved = moving.move(
+            rng, evaluator, found.symmetry, now.proposal, moves, now.step_size, now.x, LAST_WINDOW
+        )
+        rate = float(moved.info.jump_acceptance_rate.mean())
+        new = Tuned(
+            now.proposal,
+            moved.step_size,
+            rate,
+            moved.x[:, -1],
+            now.log_evidence,
+            neglected_share(moved.info.proposed),
+        )
+        return new, _round(rng, new, moved, not _is_rising(moved.info.lp))
+
+    now, record = settings.once(rng, last)
+    best.append(now)
+    rounds.append(record)
+    return finished
 
 
-def tune(rng: np.random.Generator, kernel: Kernel, x: np.ndarray) -> tuple[Kernel, int]:
-    """The kernel with a step size at which four local moves in five are accepted."""
-    spent = 0
-    for _ in range(10):
-        # Short paths are enough to show the energy error.
-        trial = dataclasses.replace(kernel, max_leapfrogs=6)
-        trace = trial.run(rng, x[rng.choice(len(x), 64 * 4)], 1)
-        spent += trace.gradients
-        rate = np.nan_to_num(np.nanmean(np.append(trace.local_rate, 0.8)))
-        factor = float(np.clip(np.sqrt(0.2 / (1.001 - rate)), 0.2, 1.6)) / (3 if rate < 0.3 else 1)
-        step = float(np.clip(kernel.step_size * factor, 1e-5, 1.0))
-        done = abs(np.log(step / kernel.step_size)) < 0.15
-        kernel = dataclasses.replace(kernel, step_size=step)
-        if done:
-            break
-    # Where jumps do the work, long local paths would only cost time.
-    if trace.jump_rate.mean() > 0.3:
-        return dataclasses.replace(kernel, max_leapfrogs=3), spent
-    return kernel, spent
+def _window(
+    rng: np.random.Generator,
+    evaluator: Evaluator,
+    found: Exploration,
+    old: Tuned,
+    history: Any,
+    index: int,
+) -> tuple[Tuned, Any, Round]:
+    """Move the chains, and refit to this window and, if they have settled, to the one before."""
+    steps, longest = WINDOWS[min(index, len(WINDOWS) - 1)]
+    # With several modes each chain keeps to its own, so that all of them are fitted.
+    moves = Moves(jumps=int(len(old.proposal.weights) == 1), max_leapfrogs=longest, adapt=True)
+    moved = moving.move(
+        rng, evaluator, found.symmetry, old.proposal, moves, old.step_size, old.x, steps
+    )
+    slopes = evaluator.gradients(np.concatenate(moved.x))[1].reshape(moved.x.shape)
+    window = latest = windows.Window(moved.x, moved.info.lp, slopes)
+    if history is not None:
+        both = windows.Window(*(np.hstack(pair) for pair in zip(history, latest, strict=True)))
+        window = latest if _is_rising(both.log_p) else both
+    proposal, kept = windows.fit_window(
+        window, old.proposal.outer, evaluator.cost, oblique=index >= DIAGONAL_WINDOWS
+    )
+    rate = float(moved.info.jump_acceptance_rate.mean())
+    if len(proposal.weights) == 1:
+        kept = kept[np.argsort(-moved.info.lp[kept, -1])[: moving.CPU_LANES]]
+    kept = np.resize(kept, max(len(kept), moving.CPU_LANES))
+    new = Tuned(proposal, moved.step_size, rate, moved.x[kept, -1], old.log_evidence)
+    record = _round(
+        rng, dataclasses.replace(new, proposal=old.proposal), moved, not _is_rising(window.log_p)
+    )
+    return new, tuple(array[kept] for array in latest), record
 
 
-def trusted(proposed: np.ndarray, visited: np.ndarray) -> bool:
-    """Whether the flow vouches for the tails: even weights, at its draws and the chains'."""
-    share, mean = efficiency(proposed), logsumexp(proposed) - np.log(proposed.size)
-    even = share > 0.4 or (share > 0.02 and pareto_k(proposed) < MAX_PARETO_K)
-    return even and bool(np.mean(visited > mean + np.log(1000)) < 0.01)
+def _round(rng: np.random.Generator, tuned: Tuned, moved: moving.Moved, settled: bool) -> Round:
+    draws = tuned.proposal.sample(rng, min(PICTURED, 2**16 // moved.x.shape[2]))
+    length = float(moved.info.n_steps[:, moved.x.shape[1] // 2 :].mean())
+    return Round(
+        len(tuned.proposal.weights), tuned.jump_rate, tuned.step_size, length, settled, draws
+    )
 
 
-def missed(
-    survey: Survey, blend: Blend, x: np.ndarray, log_p: np.ndarray, log_z: float
-) -> list[Peak]:
-    """The peaks with a thousandth of the mass that the flow covers far worse than it covers x."""
-    usual = np.quantile(log_p - blend.log_prob(x), 0.9)
-    return [
-        peak
-        for peak in survey.weighty(log_z)
-        if peak.log_mass > log_z + np.log(1e-3)
-        and np.median(excess(survey.evaluate, blend, peak.draws[:: len(peak.draws) // 32]))
-        > max(usual, log_z) + 3
-    ]
-
-
-def excess(evaluate: Evaluator, blend: Blend, x: np.ndarray) -> np.ndarray:
-    """log p̃ − log q."""
-    return evaluate(x).total - blend.log_prob(x)
-
-
-def _roomy(blend: Blend, previous: Shape | None) -> Shape:
-    """A shape for the kernel's flow that the next round and the next seed are likely to share.
-
-    In few dimensions several families fit about as well, and padding costs next to nothing.
-    """
-    need, dim = blend.shape(), len(blend.order)
-    if dim > 16:
-        lean = previous and previous.holds(need) and previous.components <= 4 * need.components
-        return previous if previous and lean else need
-    usual = [Shape(), *[Shape(16, 32, 3, True)] * (dim <= 4), Shape(16), Shape(4, 32, 3, True)]
-    return next(shape for shape in [previous, *usual, need] if shape and shape.holds(need))
-
-
-def _drift(before: np.ndarray, after: np.ndarray) -> float:
-    """How far the crowd's quantiles moved, where 1 is the most that chance would explain."""
-    levels = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+def _has_drifted(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether a crowd's quantiles have moved by more than chance would explain."""
+    levels = DRIFT_LEVELS
     found = (after <= np.quantile(before, levels, axis=0)[:, None]).mean(1).T
     scores = (found - levels) / np.sqrt(2 * levels * (1 - levels) / len(before))
-    return float(np.abs(scores).max() / (1.5 + np.sqrt(2 * np.log(scores.size))))
+    # The largest of n standard normals is about √(2 log n).
+    return bool(np.abs(scores).max() > 1.5 + np.sqrt(2 * np.log(scores.size)))
+
+
+def _is_rising(log_p: np.ndarray) -> bool:
+    """Whether chains' log density has moved, either way, by more than it now varies."""
+    early, late = np.array_split(log_p, 2, axis=1)
+    return bool(abs(np.mean(late.mean(1) - early.mean(1))) > 1.5 * late.std(1).mean())

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit
 
-from flowlib.sampling.statistics import mean_ess
+from flowlib.results.statistics import mean_ess
 
 
 def bridge(proposed: np.ndarray, visited: np.ndarray) -> tuple[float, float]:
@@ -13,6 +13,7 @@ def bridge(proposed: np.ndarray, visited: np.ndarray) -> tuple[float, float]:
     Frühwirth-Schnatter's (2004). Unlike plain importance sampling it has a finite variance
     whichever of the two densities has the heavier tails.
     """
+    proposed = np.nan_to_num(proposed, nan=-np.inf, neginf=-np.inf)
     effective = float(mean_ess(visited)) if visited.shape[1] >= 8 else len(visited)
     odds = np.log(min(effective, visited.size) / len(proposed))
     finite = np.concatenate([proposed[np.isfinite(proposed)], visited.ravel()])

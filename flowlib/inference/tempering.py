@@ -1,150 +1,158 @@
-"""Adaptive tempered sequential Monte Carlo, from the origin to the target.
+"""Adaptive tempered sequential Monte Carlo, from the base to the target.
 
-Islands of particles share a schedule and a metric but are resampled apart, so each is its own
-exploration with its own estimate of the evidence (Del Moral, Doucet and Jasra 2006). The loop
-runs on the host, so that the only thing compiled is the target's gradient.
+Del Moral, Doucet and Jasra 2006. It finds mass that has no maximum, as in a funnel, and mass that a
+higher maximum hides, as of a slab under a spike.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
-from flowlib.inference.evaluator import Evaluator
-from flowlib.inference.origin import Origin
-from flowlib.progress import Advance
-from flowlib.regression import moments
+from flowlib.fitting.regression import gaussians, moments
+from flowlib.fitting.regression.proposal import Proposal
+from flowlib.flows.parts import Part
+from flowlib.inference import moving
+from flowlib.inference.evaluation import Evaluator
+from flowlib.inference.meter import OutOfBudget
+from flowlib.inference.reference import Reference
+from flowlib.inference.symmetry import Symmetry
+from flowlib.sampling.kernel import Moves
 from flowlib.sampling.weights import efficiency, systematic
 
-LEAPFROGS = 4
-SETTLING_MOVES = 8
+EFFECTIVE = 0.5  # the share of the particles that each rise in β leaves effective
+# The least factor by which β rises. It grows with the stages, as precision gives way to arriving.
+LEAST_RISES = ((100, 1.02), (200, 1.3), (np.inf, 100))
+MOST_MOVES = 5  # at one temperature
+MIXED = 0.5  # the rank correlation of the likelihood with its value before those moves
+SETTLING_MOVES = 6
+ATTEMPTS = 32  # batches of the base in which points of finite density are looked for
+PICTURED = 128
+MOVES = Moves(jumps=1, max_leapfrogs=8, short_share=0.2, target_accept=0.7, adapt=True)
 
 
-class Exploration(NamedTuple):
-    """What tempering found."""
+class Cooled(Part):
+    """What tempering did."""
+
+    betas: Any
+    particles: Any
+    """Some of them at each β, shaped (β, particle, dim)."""
+    log_evidence: float
+    """A rough estimate, or −inf if tempering did not arrive."""
+    ran_out: bool
+
+
+class Particles(NamedTuple):
+    """The particles over their last moves, shaped (particle, move, dim), and their step size."""
 
     history: np.ndarray
-    """The particles over their last moves, shaped (moves, particles, dim)."""
-    log_evidences: np.ndarray
-    """One rough estimate for each island."""
-    waypoints: np.ndarray
-    """Particles from every temperature on the way."""
-
-
-class _Particles(NamedTuple):
-    x: np.ndarray
-    base: np.ndarray  # the origin's log density
-    ratio: np.ndarray  # log target − log origin
-    gradient: np.ndarray  # of the tempered density
-
-
-_Locate = Callable[[np.ndarray, float], _Particles]
+    step_size: float
 
 
 def temper(
     rng: np.random.Generator,
-    evaluate: Evaluator,
-    origin: Origin,
-    islands: int,
-    size: int,
-    advance: Advance,
-) -> Exploration | None:
-    """Run `islands` populations of `size` particles. None if the origin finds no finite point."""
-
-    def at(x: np.ndarray, beta: float) -> _Particles:
-        values, (reference, slope) = evaluate(x, beta), origin.reference(x)
-        base = np.where(np.isfinite(values.total), values.prior + reference, 0)
-        return _Particles(x, base, values.total - base, values.gradient + (1 - beta) * slope)
-
-    particles, drawn = _start(rng, at, origin, islands * size)
-    if particles is None:
-        return None
-    beta, step, waypoints = 0.0, 0.5, []
-    log_evidences = np.full(islands, np.log(drawn))
-    while beta < 1:
-        waypoints.append(particles.x[rng.choice(len(particles.x), 32)])
-        # Past a hundred stages, precision gives way to getting there.
-        least = beta * (1.02 if len(waypoints) < 100 else 1.3 if len(waypoints) < 200 else 100)
-        new = min(max(beta + _increment(particles.ratio, 1 - beta), least), 1.0)
-        log_weights = ((new - beta) * particles.ratio).reshape(islands, size)
-        log_evidences += logsumexp(log_weights, axis=1) - np.log(size)
-        rows = [i * size + systematic(rng, softmax(w), size) for i, w in enumerate(log_weights)]
-        beta = new
-        particles = at(particles.x[np.concatenate(rows)], beta)
-        factor, before = _metric(particles), _ranks(particles.ratio)
-        for move in range(6):
-            particles, step = _move(rng, at, particles, beta, factor, step)
-            if move and np.corrcoef(before, _ranks(particles.ratio))[0, 1] < 0.5:
-                break
-        advance(0, f"tempering, β = {beta:.2g}")
-    history, factor = [], _metric(particles)
-    for _ in range(SETTLING_MOVES):
-        particles, step = _move(rng, at, particles, 1.0, factor, step)
-        history.append(particles.x)
-    return Exploration(np.array(history), log_evidences, np.concatenate(waypoints))
+    evaluator: Evaluator,
+    reference: Reference,
+    symmetry: Symmetry,
+    count: int,
+) -> tuple[Particles | None, Cooled]:
+    """Cool `count` particles. There are none if the base has no point of finite density."""
+    betas, pictures = [0.0], []
+    try:
+        x, log_evidence = _start(rng, evaluator, reference, symmetry, count)
+        if not len(x):
+            return None, Cooled(np.zeros(0), np.zeros((0, 0, x.shape[1])), -np.inf, False)
+        step_size, ratio = 0.5, _log_ratio(evaluator, x)
+        pictures.append(x[:: -(-count // PICTURED)])
+        while betas[-1] < 1:
+            beta = _next_beta(ratio, betas)
+            log_weights = (beta - betas[-1]) * ratio
+            log_evidence += logsumexp(log_weights) - np.log(count)
+            rows = systematic(rng, softmax(log_weights), count)
+            x, ratio, step_size = _mix(
+                rng, evaluator, symmetry, beta, x[rows], ratio[rows], step_size
+            )
+            betas.append(beta)
+            pictures.append(x[:: -(-count // PICTURED)])
+        proposal = _gaussian(evaluator, x)
+        moved = moving.move(rng, evaluator, symmetry, proposal, MOVES, step_size, x, SETTLING_MOVES)
+    except OutOfBudget:
+        return None, Cooled(np.array(betas[: len(pictures)]), np.array(pictures), -np.inf, True)
+    record = Cooled(np.array(betas), np.array(pictures), float(log_evidence), False)
+    return Particles(moved.x, moved.step_size), record
 
 
 def _start(
-    rng: np.random.Generator, at: _Locate, origin: Origin, n: int
-) -> tuple[_Particles | None, float]:
-    """n draws of the origin where the target is finite, and the share of draws that are."""
-    usable, tried = np.zeros((0, len(origin.free))), 0
-    while len(usable) < n / 2 and tried < 32 * n:
-        x = origin.draw(rng, n)
-        usable, tried = np.concatenate([usable, x[np.isfinite(at(x, 1.0).ratio)]]), tried + n
+    rng: np.random.Generator, evaluator: Evaluator, reference: Reference, symmetry: Symmetry, n: int
+) -> tuple[np.ndarray, float]:
+    """n draws of the base where the target is finite, and the log of the share of draws that are."""
+    usable, tried = np.zeros((0, evaluator.target.dim)), 0
+    while len(usable) < n / 2 and tried < ATTEMPTS * max(n, 512):
+        x = reference.draw(rng, evaluator.target, n if not tried else max(n, 512))
+        tried += len(x)
+        x = symmetry.fold(evaluator.target, x[np.isfinite(x).all(1)])
+        usable = np.concatenate([usable, x[np.isfinite(_log_ratio(evaluator, x))]])
     if not len(usable):
-        return None, 0.0
-    return at(usable[np.arange(n) % len(usable)], 1.0), len(usable) / tried
+        return usable, -np.inf
+    return usable[np.arange(n) % len(usable)], np.log(len(usable) / tried)
 
 
-def _increment(ratio: np.ndarray, most: float) -> float:
-    """The rise in β that leaves half of the particles effective."""
-    if efficiency(most * ratio) >= 0.5:
-        return most * (1 + 1e-9)
-    low, high = -700.0, np.log(most)
-    for _ in range(20):
-        middle = (low + high) / 2
-        low, high = (middle, high) if efficiency(np.exp(middle) * ratio) >= 0.5 else (low, middle)
-    return float(np.exp(low))
+def _log_ratio(evaluator: Evaluator, x: np.ndarray) -> np.ndarray:
+    """log target − log base."""
+    ratio = evaluator.values(x) - evaluator.at(0).values(x)
+    return np.where(np.isfinite(ratio), ratio, -np.inf)
+
+
+def _next_beta(ratio: np.ndarray, betas: list[float]) -> float:
+    beta, smallest = betas[-1], np.log(np.finfo(float).tiny)
+
+    def surplus(log_rise: float) -> float:
+        return efficiency(np.exp(log_rise) * ratio) - EFFECTIVE
+
+    if surplus(np.log1p(-beta)) >= 0:
+        return 1.0
+    is_bracketed = surplus(smallest) > 0
+    rise = np.exp(
+        brentq(surplus, smallest, np.log1p(-beta), xtol=0.01) if is_bracketed else smallest
+    )
+    least = next(factor for stages, factor in LEAST_RISES if len(betas) < stages)
+    return float(min(max(beta + rise, beta * least), 1))
+
+
+def _mix(
+    rng: np.random.Generator,
+    evaluator: Evaluator,
+    symmetry: Symmetry,
+    beta: float,
+    x: np.ndarray,
+    ratio: np.ndarray,
+    step_size: float,
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Move resampled particles until they have half forgotten their likelihoods."""
+    tempered, before = evaluator.at(beta), _ranks(ratio)
+    proposal = _gaussian(tempered, x)
+    for _ in range(MOST_MOVES):
+        moved = moving.move(rng, tempered, symmetry, proposal, MOVES, step_size, x, 1)
+        x, step_size = moved.x[:, -1], moved.step_size
+        ratio = _log_ratio(evaluator, x)
+        if np.corrcoef(before, _ranks(ratio))[0, 1] < MIXED:
+            break
+    return x, ratio, step_size
+
+
+def _gaussian(evaluator: Evaluator, x: np.ndarray) -> Proposal:
+    """A normal for the particles, from their places and their gradients."""
+    points, slopes = moments.tamed(x), moments.tamed(evaluator.gradients(x)[1])
+    if len(x) < 4 * x.shape[1]:  # too few distinct particles to trust with correlations
+        spread, force = (moments.centre_and_spread(values)[1] for values in (points, slopes))
+        factor = np.diag(np.minimum(np.sqrt(spread / force), 3 * spread))
+    else:
+        factor = moments.cholesky(
+            moments.score_covariance(points, slopes, np.full(len(x), 1 / len(x)))
+        )
+    return gaussians.to_proposal([gaussians.Gaussian(1.0, points.mean(0), factor)])
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
     return np.argsort(np.argsort(values))
-
-
-def _metric(particles: _Particles) -> np.ndarray:
-    weights = np.full(len(particles.x), 1 / len(particles.x))
-    x, gradient = moments.tamed(particles.x), moments.tamed(particles.gradient)
-    if len(x) < 4 * x.shape[1]:  # too few distinct particles to trust with correlations
-        spread, force = (moments.centre_and_spread(values)[1] for values in (x, gradient))
-        return np.diag(np.minimum(np.sqrt(spread / force), 3 * spread))
-    return moments.cholesky(moments.score_covariance(x, gradient, weights))
-
-
-def _move(
-    rng: np.random.Generator,
-    at: _Locate,
-    old: _Particles,
-    beta: float,
-    factor: np.ndarray,
-    step: float,
-) -> tuple[_Particles, float]:
-    """One HMC transition, and the step size for the next.
-
-    A fifth of the particles take far shorter steps, for modes and necks narrower than the rest.
-    """
-    n = len(old.x)
-    short = rng.random(n) < 0.2
-    sizes = step * 10 ** (rng.random(n) * np.where(short, -3, -0.5))[:, None]
-    momentum = rng.standard_normal(old.x.shape)
-    energy = np.sum(momentum**2, axis=1) / 2 - old.base - beta * old.ratio
-    new = old
-    for _ in range(LEAPFROGS):
-        momentum = momentum + sizes / 2 * (new.gradient @ factor)
-        new = at(new.x + sizes * (momentum @ factor.T), beta)
-        momentum = momentum + sizes / 2 * (new.gradient @ factor)
-    gain = energy - (np.sum(momentum**2, axis=1) / 2 - new.base - beta * new.ratio)
-    taken = np.log(rng.random(n)) < gain
-    merged = (np.where(taken, a.T, b.T).T for a, b in zip(new, old, strict=True))
-    return _Particles(*merged), step * np.exp(2 * (taken[~short].mean() - 0.7))

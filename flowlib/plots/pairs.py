@@ -2,16 +2,13 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from flowlib.plots import page
 from flowlib.plots.page import Html
 from flowlib.plots.palette import colour
-from flowlib.sampling.modes import mode_weights, valleys
-from flowlib.sampling.result import Result
-from flowlib.targets.posterior import entry_name
+from flowlib.results.result import Result
 
 MAX_DOTS = 4000
 MAX_NAMES = 4
@@ -40,33 +37,11 @@ def pairs(results: Results, names: Sequence[str]) -> Html:
 
 
 def modes(results: Results) -> Html | None:
-    """Each method's share of draws in each mode of the entry that has the most, if any has two."""
-    first = next(iter(results.values()))
-    best: tuple[str, tuple[int, ...], np.ndarray] = "", (), np.zeros(0)
-    for site, draws in first.samples.items():
-        for index in itertools.islice(np.ndindex(draws.shape[2:]), 32):
-            pooled = np.concatenate(
-                [r.samples[site][(..., *index)].ravel() for r in results.values()]
-            )
-            if len(cuts := valleys(pooled[np.isfinite(pooled)])) > len(best[2]):
-                best = site, index, cuts
-    site, index, cuts = best
-    if not len(cuts):
+    """Each method's share of draws in each mode of the last one, if that has several."""
+    found = [*results.values()][-1].modes
+    if len(found) < 2:
         return None
-    entry: Any = (..., *index)
-    each = {method: r.samples[site][entry].ravel() for method, r in results.items()}
-    pooled = np.concatenate(list(each.values()))
-    regions, shares = (
-        np.searchsorted(cuts, pooled),
-        {m: mode_weights(x, cuts) for m, x in each.items()},
-    )
-    return page.table(
-        [
-            {"mode": f"{entry_name(site, index)} ≈ {np.median(pooled[regions == k]):.3g}"}
-            | {method: f"{share[k]:.1%}" for method, share in shares.items()}
-            for k in range(len(cuts) + 1)
-        ]
-    )
+    return page.table([{"mode": str(k), "weight": mode.share} for k, mode in enumerate(found)])
 
 
 def costs(results: Results, seconds: Mapping[str, float]) -> Html:

@@ -11,11 +11,12 @@ from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from flowlib import checks, scores
+from flowlib import scores
 from flowlib.flows.base import Flow, check_flow
 from flowlib.plots import page
 from flowlib.plots.page import Html
 from flowlib.plots.palette import INK, colour, shades
+from flowlib.runtime import checks
 from flowlib.targets.base import Target, check_target, pullback
 from flowlib.targets.examples import FILLED
 

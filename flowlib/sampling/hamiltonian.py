@@ -5,21 +5,31 @@ import itertools
 import math
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 
-from flowlib import checks, compute
 from flowlib.flows import Flow
-from flowlib.progress import Advance, progress
-from flowlib.sampling.problems import Problem, divergence_problem
-from flowlib.sampling.result import Result, check_sizes, joined
-from flowlib.sampling.transitions import CHUNK, STATS, Chains, Rules, run_chunk
-from flowlib.targets.base import Density, Target, check_target, nowhere_finite, pullback
+from flowlib.flows.parts import Part
+from flowlib.models import mistakes
+from flowlib.results.problems import Problem
+from flowlib.results.result import Result, check_sizes
+from flowlib.runtime import checks, compute, jaxprs
+from flowlib.runtime.progress import Advance, progress
+from flowlib.sampling import chains, coverage, findings
+from flowlib.sampling.chains import Trace
+from flowlib.sampling.kernel import Info, Kernel, Moves, Tuning
+from flowlib.targets.base import Target, check_target, nowhere_finite, pullback
 
 GOOD_JUMPS = 0.75  # a rate of acceptance at which jumps alone give nearly independent draws
 TREE_BUDGET = 8  # with such jumps, the gradients that trees may take for each draw
+MAX_TREE_PERIOD = 16
+RECENT = 50  # transitions by which jumps and trees are judged
+BLOCK = 250  # transitions between two updates of the progress bar
 MAX_WARMUP = 1_000_000
+FIRST_STEP = 0.4
+START_SCALES = (1, 0.1, 10, 100, 1e4)  # tried in turn until some point has a finite density
 NO_SEARCH = (
     "This sampler did not search for modes: it can miss one and still show R-hat 1.00. "
     "flowlib.infer does search."
@@ -80,57 +90,59 @@ def neutra(
     )  # fmt: skip
 
 
-@dataclasses.dataclass(frozen=True)
-class _Nuts:
-    density: Density
-    depth: int
-    rules: Rules
-    chains: Chains
+class HamiltonianChains(Part):
+    """Where the chains of `nuts` or `neutra` are, and how they are tuned."""
 
-    def run(self, key: Array, steps: int, advance: Advance) -> tuple["_Nuts", Any, Any]:
-        """The sampler after some transitions, with their positions and statistics."""
-        chains, parts = self.chains, []
-        seeds = checks.generator(key).integers(2**32, size=(len(chains.position), 2), dtype="u4")
-        for first, size in compute.Pace(CHUNK).split(0, steps):
-            chains, found = run_chunk(
-                self.density, self.depth, self.rules, seeds, chains, first, size
-            )
-            parts.append(found)
-            advance(size, "warming up" if self.rules.adapt else "sampling")
-        stats = _end_to_end(parts)
-        return dataclasses.replace(self, chains=chains), stats.pop("position"), stats
-
-    def warm_up(
-        self, rng: np.random.Generator, steps: int, advance: Advance
-    ) -> tuple["_Nuts", int]:
-        """The sampler, tuned and frozen, and the gradients that this took."""
-        sampler, seen = self, _no_stats(len(self.chains.position))
-        for size, slow in _windows(steps):
-            # Jumps serve to estimate the mass, but only trees can tune the step size.
-            sampler = sampler.ruled(every=_tree_period(seen) if slow else 1)
-            sampler, x, stats = sampler.run(checks.new_key(rng), size, advance)
-            seen = _end_to_end([seen, stats])
-            if slow:  # Stan's estimate, shrunk a little so that it cannot be zero
-                variance = (size * x.var(1) + 5e-3 * sampler.chains.inverse_mass) / (size + 5)
-                chains = sampler.chains._replace(inverse_mass=variance).restarted()
-                sampler = dataclasses.replace(sampler, chains=chains)
-        chains = sampler.chains._replace(log_step=sampler.chains.averaging[0])
-        frozen = sampler.ruled(adapt=False, every=_tree_period(seen))
-        return dataclasses.replace(frozen, chains=chains), int(seen["n_steps"].sum())
-
-    def ruled(self, **changes: Any) -> "_Nuts":
-        return dataclasses.replace(self, rules=self.rules._replace(**changes))
+    z: Any
+    tuning: Tuning
+    moves: Moves
+    proposed: Any
+    """The log weights of the jumps' proposals since warm-up."""
+    depth: int = eqx.field(static=True)
+    cost: float = eqx.field(static=True)
 
     def extend(self, result: Result, key: Array, num_samples: int, progress_bar: bool) -> Result:
+        target, flow = result.require_target("extend"), result.flow
         with progress(result.method, num_samples, progress_bar) as advance:
-            sampler, x, stats = self.run(key, num_samples, advance)
-        if result.flow is not None:
-            x, log_det = compute.to_host(result.flow.forward_and_log_det(x))
+            moved, trace = self.run(checks.generator(key), target, flow, num_samples, advance)
+        x, stats = trace.y, chains.statistics(self.moves, trace.info)
+        if flow is not None:
+            x, log_det = compute.to_host(flow.forward_and_log_det(x))
             stats["lp"] = stats["lp"] - log_det
-        spent = result.num_gradients + int(stats["n_steps"].sum())
-        result = joined(result, x, stats, sampler=sampler, num_gradients=spent)
-        findings = [*divergence_problem(result.stats["diverging"]), *_energy_problem(result.stats)]
-        return dataclasses.replace(result, findings=tuple(findings))
+        proposed = np.append(self.proposed, trace.info.proposed if self.moves.jumps else [])
+        result = result.lengthened(
+            x,
+            stats,
+            sampler=dataclasses.replace(moved, proposed=proposed),
+            num_gradients=result.num_gradients + chains.gradients(self.moves, trace.info),
+        )
+        found: list[Problem] = findings.divergences(result.stats, proposed)
+        found += findings.slow_energy(result.stats)
+        found += [] if flow is None else coverage.cut_off(target, flow)
+        return dataclasses.replace(result, findings=tuple(found))
+
+    def run(
+        self, rng: np.random.Generator, target: Target, flow: Flow | None, n: int, advance: Advance
+    ) -> tuple["HamiltonianChains", Trace]:
+        """The chains after n more transitions, and those transitions."""
+        kernel, z, tuning, traces = (
+            Kernel(target.density, self.moves, flow),
+            self.z,
+            self.tuning,
+            [],
+        )
+        for done in range(0, n, BLOCK):
+            steps = min(BLOCK, n - done)
+            tuning, trace = chains.advance(
+                rng, kernel, tuning, z, steps, depth=self.depth, cost=self.cost
+            )
+            z = trace.y[:, -1]
+            traces.append(trace)
+            advance(steps, "warming up" if self.moves.adapt else "sampling")
+        return dataclasses.replace(self, z=z, tuning=tuning), chains.end_to_end(traces)
+
+    def moving(self, **changes: Any) -> "HamiltonianChains":
+        return dataclasses.replace(self, moves=dataclasses.replace(self.moves, **changes))
 
 
 def _sample(
@@ -154,39 +166,66 @@ def _sample(
     method = "NUTS" if flow is None else "NeuTra"
     with jax.enable_x64(True):
         seen = target if flow is None else pullback(target, flow)
-        start = _starting_points(rng, seen, num_chains, from_base=flow is not None)
-        chains = Chains(start, np.ones_like(start), np.full(num_chains, -1.0), None).restarted()
-        sampler = _Nuts(jax.device_put(seen.density), depth, Rules(accept, jumps), chains)
-        with progress(method, num_warmup, progress_bar) as advance:
-            sampler, spent = sampler.warm_up(rng, num_warmup, advance)
-        none = _no_stats(num_chains)
-        if not jumps:
-            del none["jump_acceptance_rate"]
-        empty = Result(
-            method, target, flow, start[:, None][:, :0], none, spent, sampler, notes=(NO_SEARCH,)
+        z = _starting_points(rng, target, flow, num_chains)
+        sampler = HamiltonianChains(
+            z,
+            chains.start_tuning(FIRST_STEP, np.ones_like(z)),
+            Moves(jumps=int(jumps), target_accept=accept, adapt=True),
+            np.zeros(0),
+            depth,
+            jaxprs.cost(seen.density, target.dim),
         )
+        with progress(method, num_warmup, progress_bar) as advance:
+            sampler, spent = _warm_up(rng, sampler, target, flow, num_warmup, advance)
+        empty = Result.empty(rng, method, target, flow, num_chains, spent, sampler, (NO_SEARCH,))
         return sampler.extend(empty, checks.new_key(rng), num_samples, progress_bar)
 
 
-def _no_stats(num_chains: int) -> dict[str, np.ndarray]:
-    return {name: np.zeros((num_chains, 0), kind) for name, kind in STATS.items()}
-
-
-def _end_to_end(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=1), *parts)
+def _warm_up(
+    rng: np.random.Generator,
+    sampler: HamiltonianChains,
+    target: Target,
+    flow: Flow | None,
+    steps: int,
+    advance: Advance,
+) -> tuple[HamiltonianChains, int]:
+    """The sampler, tuned and frozen, and the gradients that this took."""
+    spent, period = 0, 1
+    for size, sets_mass in _windows(steps):
+        # Jumps serve to estimate the mass, but only trees can tune the step size.
+        sampler = sampler.moving(tree_period=period if sets_mass else 1)
+        sampler, trace = sampler.run(rng, target, flow, size, advance)
+        spent += chains.gradients(sampler.moves, trace.info)
+        period = _tree_period(trace.info) if size >= RECENT else period
+        if sets_mass:  # Stan's estimate, shrunk a little so that it cannot be zero
+            variance = (size * trace.y.var(1) + 5e-3 * sampler.tuning.inverse_mass) / (size + 5)
+            tuning = chains.start_tuning(chains.tuned_steps(sampler.tuning), variance)
+            sampler = dataclasses.replace(sampler, tuning=tuning)
+    tuning = chains.start_tuning(chains.tuned_steps(sampler.tuning), sampler.tuning.inverse_mass)
+    return dataclasses.replace(sampler, tuning=tuning).moving(
+        adapt=False, tree_period=period
+    ), spent
 
 
 def _starting_points(
-    rng: np.random.Generator, target: Target, n: int, *, from_base: bool
+    rng: np.random.Generator, target: Target, flow: Flow | None, n: int
 ) -> np.ndarray:
     """Points of finite density: from the base if there is a flow, else as NumPyro picks them."""
-    for scale in (1, 1, 0.1, 10, 100, 1e4):
-        shape = (32 if scale == 1 and n <= 8 else compute.BLOCK, target.dim)
-        tried = scale * (rng.standard_normal(shape) if from_base else rng.uniform(-2, 2, shape))
-        usable = tried[np.isfinite(np.asarray(target.log_density(tried)))]
-        if len(usable):
-            return usable[np.arange(n) % len(usable)]
-    raise ValueError(nowhere_finite(target))
+    shape = max(n, min(coverage.PROBES, 2**16 // target.dim)), target.dim
+    for scale in START_SCALES:
+        if flow is None:
+            z = x = scale * rng.uniform(-2, 2, (max(n, 32), target.dim))
+        else:
+            z = scale * rng.standard_normal(shape)
+            x, log_det = compute.to_host(flow.forward_and_log_det(z))
+            coverage.refuse_folds(log_det if scale == 1 else np.zeros(1))
+            z, x = z[: max(n, 32)], np.nan_to_num(x[: max(n, 32)])
+        totals = np.asarray(target.log_density(x))
+        if (finite := np.flatnonzero(np.isfinite(totals))).size:
+            if target.posterior is not None:
+                mistakes.check_meaning(target.posterior, x[finite[:8]], totals[finite[:8]])
+            return z[np.resize(finite, n)]
+    raise nowhere_finite(target, x)
 
 
 def _windows(num_warmup: int) -> list[tuple[int, bool]]:
@@ -200,30 +239,13 @@ def _windows(num_warmup: int) -> list[tuple[int, bool]]:
     return [(int(b - a), bool(schedule[b, 1])) for a, b in itertools.pairwise([-1, *ends])]
 
 
-def _tree_period(stats: dict[str, np.ndarray]) -> int:
-    """How seldom to build a tree, given the statistics of warm-up so far.
+def _tree_period(info: Info) -> int:
+    """How seldom to build a tree, given a window of warm-up.
 
     Where a flow fits well but leaves thin seams, trees are long and add little to what jumps
     do. They keep most of the gradients, since only they can reach what the flow has missed.
     """
-    rates = stats["jump_acceptance_rate"]
-    if rates.shape[1] < 50 or rates.mean(1).min() < GOOD_JUMPS:
+    if info.jump_acceptance_rate.mean(1).min() < GOOD_JUMPS:
         return 1
-    lengths = stats["n_steps"][:, -50:][stats["tree_depth"][:, -50:] > 0]
-    return min(math.ceil(lengths.mean() / TREE_BUDGET), 16)
-
-
-def _energy_problem(stats: dict[str, np.ndarray]) -> list[Problem]:
-    energy = stats["energy"]
-    if energy.shape[1] < 100:
-        return []
-    fraction = (np.diff(energy) ** 2).mean(1) / np.maximum(energy.var(1), 1e-300)
-    if fraction.min() >= 0.2:
-        return []
-    return [
-        Problem(
-            "low_bfmi",
-            f"A chain crosses energy levels slowly (E-BFMI {fraction.min():.2f}), as in a funnel, "
-            "so it may miss a tail. Reparameterise the model, or use flowlib.infer.",
-        )
-    ]
+    lengths = info.n_steps[info.tree_depth > 0]
+    return min(math.ceil(lengths.mean() / TREE_BUDGET), MAX_TREE_PERIOD)

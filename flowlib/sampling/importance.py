@@ -7,9 +7,10 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp, softmax
 
-from flowlib import checks, compute
 from flowlib.flows.base import Flow
-from flowlib.sampling.problems import Problem
+from flowlib.results.problems import Problem
+from flowlib.runtime import checks, compute
+from flowlib.sampling.coverage import cut_off, refuse_folds
 from flowlib.sampling.weights import MAX_PARETO_K, efficiency, pareto_k, systematic
 from flowlib.targets.base import Target, check_target
 
@@ -21,6 +22,8 @@ class WeightedDraws:
     samples: np.ndarray
     """Points of the target, shaped (n, dim)."""
     log_weights: np.ndarray
+    findings: tuple[Problem, ...] = ()
+    """The problems of the flow itself. Read `problems`, which has them all."""
 
     @property
     def weights(self) -> np.ndarray:
@@ -47,12 +50,12 @@ class WeightedDraws:
         """Whether a few draws hold so much of the weight that the estimates cannot be trusted."""
         effective, shape = self.efficiency * len(self.log_weights), pareto_k(self.log_weights)
         if effective >= 100 and (shape <= MAX_PARETO_K or self.efficiency > 0.5):
-            return []
+            return [*self.findings]
         message = (
             f"The weights are uneven ({effective:.0f} effective draws, Pareto k {shape:.2f}), so "
             "the estimates and their error may be off. Raise n, or fit a better flow."
         )
-        return [Problem("heavy_weights", message)]
+        return [*self.findings, Problem("heavy_weights", message)]
 
     def resample(self, key: Array, n: int) -> np.ndarray:
         """n equally weighted draws."""
@@ -71,6 +74,8 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
     check_target(target).check_flow(flow)
     with jax.enable_x64(True):
         x, log_q = compute.to_host(flow.sample_and_log_prob(key, n))
+        refuse_folds(log_q)
+        findings = cut_off(target, flow)
         log_weights = np.asarray(target.log_density(np.nan_to_num(x))) - log_q
     log_weights[np.isnan(log_weights)] = -np.inf
     if not np.isfinite(log_weights.max()):
@@ -78,4 +83,4 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
             "No draw of the flow has a finite weight. Check that the flow was fitted to this "
             "target, in its unconstrained coordinates."
         )
-    return WeightedDraws(np.asarray(x), log_weights)
+    return WeightedDraws(np.asarray(x), log_weights, tuple(findings))

@@ -1,17 +1,40 @@
 """Importance weights: how even they are, and resampling by them."""
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 MAX_PARETO_K = 0.7
+EVEN, USABLE = (
+    0.4,
+    0.02,
+)  # efficiencies: at the first any tail will do, and at the second a light one
+NEGLECTED = 10  # a weight over the mean
+STICKY, MAX_STICKY = 1000, 0.01  # a chain's weight over the mean, and the share of draws past that
 
 
 def efficiency(log_weights: np.ndarray) -> float:
     """The effective share of weighted draws."""
-    if not np.isfinite(log_weights.max()):
+    if not np.isfinite(log_weights.max(initial=-np.inf)):
         return 0.0
     weights = np.exp(log_weights - log_weights.max())
     return float(weights.sum() ** 2 / (weights**2).sum() / weights.size)
+
+
+def covers_target(proposed: np.ndarray, visited: np.ndarray) -> bool:
+    """Whether jumps reach all of the target: the log weights are even, at their proposals and at
+    the chains' draws. A region that NUTS cannot enter is then sampled all the same."""
+    proposed = np.nan_to_num(proposed, nan=-np.inf, neginf=-np.inf)
+    share = efficiency(proposed)
+    if not (share > EVEN or (share > USABLE and pareto_k(proposed) < MAX_PARETO_K)):
+        return False
+    log_mean = logsumexp(proposed) - np.log(proposed.size)
+    return bool(np.mean(visited > log_mean + np.log(STICKY)) < MAX_STICKY)
+
+
+def neglected_share(proposed: np.ndarray) -> float:
+    """The share of the target's mass that lies where a flow has under a tenth of its density."""
+    weights = softmax(np.nan_to_num(proposed.ravel(), nan=-np.inf, neginf=-np.inf))
+    return float(weights[weights > NEGLECTED / weights.size].sum())
 
 
 def systematic(rng: np.random.Generator, weights: np.ndarray, n: int) -> np.ndarray:

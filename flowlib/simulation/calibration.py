@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks
-from flowlib.sampling.problems import Problem
+from flowlib.results.problems import Problem
+from flowlib.runtime import checks
 from flowlib.simulation.fit import read_simulations
 from flowlib.simulation.model import ConditionalFlow
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from flowlib import checks
 from flowlib.flows.parts import Part, frozen
+from flowlib.runtime import checks
 from flowlib.simulation.scaling import centre_and_spread, namespace, squash
 
 MAX_WIDTH = 1_000_000  # numbers in one observation

@@ -12,7 +12,7 @@ from flax import linen
 from jax import Array
 
 from flowlib.flows.parts import Part
-from flowlib.targets.base import explain
+from flowlib.models.errors import explain
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -58,7 +58,7 @@ class Embedding(Part):
             raise
         except Exception as error:
             batch = ", ".join(str((1, *shape)) for shape in shapes)
-            raise ValueError(explain("embedding", error, f"a batch shaped {batch}")) from None
+            raise ValueError(explain("embedding", error, f"on a batch shaped {batch}")) from None
 
     def __call__(self, arrays: Sequence[Array]) -> Array:
         if self.code is None:

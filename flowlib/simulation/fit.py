@@ -1,29 +1,27 @@
 """Fitting a posterior to simulations."""
 
 import dataclasses
+import functools
 import os
 import warnings
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks, compute
-from flowlib.fitting import loop
+from flowlib.fitting import loop, paths
 from flowlib.fitting.batches import Rows
-from flowlib.fitting.checkpoints import Checkpoint
 from flowlib.flows.network import check_size
 from flowlib.flows.ode import MAX_DIM
-from flowlib.simulation import paths
+from flowlib.runtime import checks, compute
 from flowlib.simulation.context import Context, Layout
 from flowlib.simulation.embedding import Embedding
 from flowlib.simulation.frame import fit_frame
 from flowlib.simulation.model import ConditionalFlow
-from flowlib.simulation.network import ENCODER_DEPTH, ConditionedField, Encoder, Trunk
+from flowlib.simulation.network import ENCODER_DEPTH, Encoder, Trunk
+from flowlib.storage.checkpoints import Checkpoint
 
 MIN_SIMULATIONS = 20
 VALIDATION_SHAPE = (20, 256)  # batches and rows in one check; no more rows than that are held out
@@ -86,8 +84,7 @@ def fit_posterior(
     decay = min(2500 / size, 0.5) if weight_decay is None else weight_decay
     decay = checks.number("weight_decay", decay, least=0, below=10)
     fraction = checks.number("validation_fraction", validation_fraction, least=0, below=0.9)
-    if not isinstance(checkpoint, str | os.PathLike | None):
-        raise TypeError("checkpoint must be the path of a file, such as 'run.checkpoint'.")
+    saved = Checkpoint.at(checkpoint)
     if embedding is not None and x is None:
         raise ValueError("embedding needs a context to embed. Pass x, or leave embedding out.")
 
@@ -103,9 +100,8 @@ def fit_posterior(
     features = context.features(rows)
     # A linear term in the raw x would break whatever symmetry the user's embedding has.
     frame, standard = fit_frame(rng, draws, features if own is None else None, box, kept)
-    saved = None
-    if checkpoint is not None:
-        saved = Checkpoint(Path(checkpoint)).of((draws, rows, box, path, batch_size, held_out))
+    if saved is not None:
+        saved = saved.of((draws, rows, box, path, batch_size, held_out))
     fit = loop.train(
         checks.new_key(rng),
         _Matching(batch_size),
@@ -190,20 +186,11 @@ class _Model(NamedTuple):
     layout: Layout
 
     def loss(self, key: Array, draws: Array, features: Array) -> Array:
-        size = len(draws)
-        first, second = jax.random.split(key)
-        noise = jax.random.normal(first, draws.shape, np.float32)
-        # One time from each of `size` equal strata. The rows are in random order already.
-        u = (jnp.arange(size, dtype=np.float32) + jax.random.uniform(second, (), np.float32)) / size
+        def estimate(encoded: Array, t: Array, theta: Array) -> Array:
+            return self.path.estimate(functools.partial(self.trunk, encoded), t, theta)
+
         encoded = jax.vmap(lambda row: self.encoder(self.layout.split(row)))(features)
-
-        def one(encoded: Array, t: Array, draw: Array, noise: Array) -> Array:
-            field = ConditionedField(self.path, self.trunk, encoded)
-            return self.path.loss(field.denoise, t, draw, noise)
-
-        # Each row meets two opposite noises, whose errors cancel late in time.
-        encoded, t, draws = (jnp.concatenate([a, a]) for a in (encoded, self.path.time(u), draws))
-        return jax.vmap(one)(encoded, t, draws, jnp.concatenate([noise, -noise])).mean()
+        return self.path.loss(estimate, key, draws, encoded)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,17 +11,17 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks, compute
+from flowlib.fitting.paths import ProbabilityPath
 from flowlib.flows import Chain, ContinuousFlow, Flow
-from flowlib.flows.base import promote, widely_if
+from flowlib.flows.base import in_own_precision, promote
 from flowlib.flows.ode import MAX_DIM
 from flowlib.flows.parts import Part
+from flowlib.runtime import checks, compute
 from flowlib.simulation import solve
 from flowlib.simulation.context import Context, Layout, Observations
 from flowlib.simulation.embedding import Embedding
 from flowlib.simulation.frame import Frame
 from flowlib.simulation.network import ConditionedField, Encoder, Trunk
-from flowlib.simulation.paths import ProbabilityPath
 from flowlib.simulation.scaling import namespace
 
 TOLERANCE = 1e-5
@@ -57,11 +57,6 @@ class ConditionalFlow(Part):
     def integration_range(self) -> tuple[float, float]:
         """The times (0, 1 − ε) between which the ODE runs, from noise to θ."""
         return 0.0, 1 - self.path.epsilon
-
-    @property
-    def outgrows_float32(self) -> bool:
-        """As for a flow."""
-        return self.frame.layers(self.frame.intercept)[1].outgrows_float32
 
     def given(self, x: Any = None) -> Flow:
         """One observation's posterior as an ordinary flow: a fixed grid of steps, then θ's units.
@@ -134,7 +129,7 @@ class ConditionalFlow(Part):
             _, out = solve.run(density, shared, key, rows, size, progress_bar=progress_bar)
             return jax.device_put(out.reshape(points.shape[:-1]))
 
-        return widely_if(self, key, call)
+        return in_own_precision(self, key, call)
 
     def is_unfamiliar(self, x: Any = None) -> np.ndarray:
         """Whether each observation lies far outside the training data."""
@@ -222,7 +217,7 @@ class ConditionalFlow(Part):
             out = solve.run(draw, self._shared(tolerance), key, rows, n, progress_bar=show)
             return jax.device_put(out if found.batched else (out[0][0], out[1][0]))
 
-        return widely_if(self, key, call)
+        return in_own_precision(self, key, call)
 
     def _points(self, name: str, value: ArrayLike, width: int, found: Observations) -> Any:
         points, size = checks.points(name, value, width), len(found.rows)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from flowlib.fitting.paths import ProbabilityPath
 from flowlib.flows.network import Network
 from flowlib.flows.parts import Part, frozen
 from flowlib.simulation.embedding import Embedding
-from flowlib.simulation.paths import ProbabilityPath
 
 ENCODER_DEPTH = 2
 TIME_FEATURES = 6

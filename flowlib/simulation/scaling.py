@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from flowlib import checks
+from flowlib.runtime import checks
 
 KNEE = 4.0  # standardised values are left alone up to here, and grow as a logarithm beyond
 

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib import compute
+from flowlib.fitting.paths import ProbabilityPath
 from flowlib.flows import Chain
 from flowlib.flows.base import normal_log_prob, promote
-from flowlib.progress import progress
+from flowlib.runtime import compute
+from flowlib.runtime.progress import progress
 from flowlib.simulation.frame import Frame
 from flowlib.simulation.network import ConditionedField, Trunk
-from flowlib.simulation.paths import ProbabilityPath
 
 BLOCK = 256
 WAVE = 64  # blocks in flight at once
@@ -194,4 +194,4 @@ def _solve_rows(solve: Draw | Density, shared: Shared, key: Array, rows: Row) ->
     return compute.gather(jax.vmap(one)(compute.spread(rows)))
 
 
-_block = compute.compiled(_solve_rows, static=("solve",))
+_block = compute.compiled(_solve_rows, static=1)

@@ -14,8 +14,8 @@ from jax.scipy.stats import norm
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from flowlib import checks
-from flowlib.sampling.importance import systematic
+from flowlib.runtime import checks
+from flowlib.sampling.weights import systematic
 from flowlib.targets.base import Target
 
 

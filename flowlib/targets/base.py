@@ -1,7 +1,5 @@
 """Unnormalised log densities on ℝᵈ, and their pullback through a flow."""
 
-import dataclasses
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,43 +10,15 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib import checks, compute, precision
 from flowlib.flows.base import Flow, check_flow, forward_point, inverse_point
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Fixed:
-    """An argument that is no array, such as a size or a name."""
-
-    value: Any
-
-
-class Density(eqx.Module):
-    """A log density of one point and nothing else: what compiled code takes as an argument.
-
-    Two targets with the same function and shapes share every compilation.
-    """
-
-    function: Callable[..., Any] = eqx.field(static=True)
-    args: tuple[Any, ...]
-    narrow: bool = eqx.field(static=True, default=False)
-    """Whether the function works in float32 only, as one that closes over float32 arrays may."""
-
-    def __call__(self, x: Array) -> Array:
-        if not self.narrow or not precision.is_wide():
-            return self.function(x, *self.arguments())
-        point, plain = jax.tree.map(_narrowed, (x, Density(self.function, self.args)))
-        with jax.enable_x64(False):
-            value = plain(point)
-        return jax.tree.map(lambda leaf: leaf.astype(float), value)
-
-    def arguments(self) -> tuple[Any, ...]:
-        return jax.tree.map(
-            lambda a: a.value if isinstance(a, _Fixed) else jnp.asarray(a),
-            self.args,
-            is_leaf=lambda a: isinstance(a, _Fixed),
-        )
+from flowlib.flows.bounds import Bounds
+from flowlib.flows.parts import assemble, parts_of
+from flowlib.models import guards, mistakes, posterior
+from flowlib.models.arguments import Arguments
+from flowlib.models.model import Model
+from flowlib.models.posterior import Posterior
+from flowlib.runtime import checks, compute
+from flowlib.targets.density import Density
 
 
 class Target(eqx.Module):
@@ -66,6 +36,8 @@ class Target(eqx.Module):
     log_normalizer: Any
     sampler: Callable[..., Array] | None = eqx.field(static=True)
     name: str = eqx.field(static=True)
+    posterior: Posterior | None
+    """The NumPyro model whose posterior this is, and its coordinates."""
 
     __getattribute__ = object.__getattribute__  # plain methods, as a flow has, so `jit` takes them
 
@@ -83,13 +55,12 @@ class Target(eqx.Module):
             raise TypeError("log_density must be a function of one point, (dim,) -> scalar.")
         if not isinstance(args, tuple | list):
             raise TypeError("args must be a tuple. For one argument write args=(value,).")
-        leaves = jax.tree.map(_as_leaf, tuple(args), is_leaf=is_number_list)
         self.dim = checks.dimension(dim)
         if log_normalizer is not None:
             checks.finite("log_normalizer", log_normalizer)
         if sampler is not None and not callable(sampler):
             raise TypeError("sampler must be a function (key, *args) that makes one draw.")
-        self.density = _checked(Density(log_density, leaves), self.dim)
+        self.density, self.posterior = Density.of(log_density, self.dim, args), None
         self.log_normalizer, self.sampler, self.name = log_normalizer, sampler, str(name)
 
     @staticmethod
@@ -102,10 +73,23 @@ class Target(eqx.Module):
 
         Discrete latents are summed out, and `param` sites stay at their initial values.
         """
-        from flowlib.targets.posterior import Posterior
-        from flowlib.targets.source import Source
+        read = Model(model, Arguments.of(model_args, model_kwargs))
+        mistakes.check_shapes(read)
+        return Target.of(Posterior.of(read, {}))
 
-        return Posterior(Source(model, model_args, model_kwargs))
+    @staticmethod
+    def of(own: Posterior, max_turns: Any = guards.MAX_TURNS) -> "Target":
+        """A model's posterior as a target."""
+        args, turns = (own.programs, own.charts), np.int32(max_turns)
+        return assemble(
+            Target,
+            density=Density(posterior.log_density, args, max_turns=turns),
+            dim=own.layout.dim,
+            log_normalizer=None,
+            sampler=None,
+            name=own.model.name,
+            posterior=own,
+        )
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -115,51 +99,83 @@ class Target(eqx.Module):
     @property
     def coordinate_names(self) -> list[str]:
         """A label for each coordinate."""
+        if self.posterior is not None:
+            return self.posterior.coordinate_names
         return [f"x[{index}]" for index in range(self.dim)]
 
     @property
     def width(self) -> int:
         """The numbers in one draw of every site."""
-        return self.dim
+        return self.dim if self.posterior is None else self.posterior.width
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        """What a summary of draws should say about how this target was read."""
-        narrow = "The density fixes float32 somewhere, so it was evaluated in float32."
-        return (narrow,) if self.density.narrow else ()
-
-    def check_flow(self, flow: Flow) -> None:
-        """Refuse a flow through which this target cannot be sampled exactly."""
-        check_flow(flow, self.dim).require(inverse=True)
-        flow.require(inverse=False)
-
-    def diagnose(self) -> str:
-        """Advice for when the log density is nowhere finite."""
-        return "Check its formula and its arguments for NaN."
+    def narrow(self) -> bool:
+        """Whether the density fixes float32 somewhere, and so is evaluated in it."""
+        return self.density.narrow if self.posterior is None else self.posterior.narrow
 
     def log_density(self, x: ArrayLike) -> Array:
         """log p̃ at points shaped (..., dim)."""
-        return compute.map_points(_log_density, self.density, checks.points("x", x, self.dim))
+        mapping = compute.map_points if self.posterior is None else compute.map_model
+        return jnp.asarray(mapping(_log_density, self.density, checks.points("x", x, self.dim)))
 
     def sample(self, key: Array, n: int) -> Array:
         """n exact draws, shaped (n, dim)."""
         if self.sampler is None:
             raise NotImplementedError("This target has no exact draws. Use flowlib.infer.")
         draw = Density(self.sampler, self.density.args)
-        x = compute.map_keys(
-            Density.__call__, draw, checks.key(key), checks.draws("n", n, self.dim)
-        )
+        n = checks.draws("n", n, self.dim)
+        x = compute.map_keys(Density.unguarded, draw, checks.key(key), n)
         if x.shape[1:] != (self.dim,):
             raise ValueError(f"sampler must return shape ({self.dim},); got {x.shape[1:]}.")
         return x
 
     def constrain(self, x: ArrayLike) -> dict[str, Array]:
         """The named sites at points shaped (..., dim). A plain target has the one site "x"."""
-        return {"x": checks.points("x", x, self.dim)}
+        points = checks.points("x", x, self.dim)
+        if self.posterior is None:
+            return {"x": points}
+        return {k: jax.device_put(v) for k, v in self.posterior.constrain(points).items()}
 
     def unconstrain(self, sites: Mapping[str, ArrayLike]) -> Array:
         """The points at which `constrain` gives these sites."""
-        return checks.points("sites['x']", require_sites(sites, ["x"])["x"], self.dim)
+        if self.posterior is None:
+            return checks.points("sites['x']", _require_sites(sites, ["x"])["x"], self.dim)
+        names = [site.name for site in self.posterior.layout.having("latent")]
+        x = self.posterior.unconstrain(_require_sites(sites, names))
+        if not checks.is_traced(x) and np.isnan(x).any():
+            name = self.coordinate_names[np.argwhere(np.isnan(x))[0, -1]]
+            raise ValueError(f"sites gives {name} a value outside its support.")
+        return jax.device_put(x)
+
+    def noncentred(self) -> "Target | None":
+        """A model's posterior in non-centred coordinates, if it has any that differ.
+
+        Each latent whose prior has a location and a scale is held as (value − location) / scale.
+        """
+        other = None if self.posterior is None else self.posterior.noncentred()
+        return None if other is None else Target.of(other)
+
+    def in_charts(self, charts: Mapping[str, Any]) -> "Target":
+        """A model's posterior in these coordinates. A plain target has no others."""
+        if self.posterior is None or not (charts or self.posterior.charts):
+            return self
+        return Target.of(self.posterior.with_charts(charts))
+
+    def with_max_turns(self, max_turns: int) -> "Target":
+        """The target with its density NaN wherever one of its loops would take more turns."""
+        if self.density.max_turns is None:
+            return self
+        return eqx.tree_at(lambda target: target.density.max_turns, self, np.int32(max_turns))
+
+    def check_flow(self, flow: Flow) -> None:
+        """Refuse a flow through which this target cannot be sampled exactly."""
+        check_flow(flow, self.dim).require(inverse=True)
+        flow.require(inverse=False)
+        if self.posterior is not None and parts_of(flow, Bounds):
+            raise ValueError(
+                "flow has bounds, but a NumPyro target is unconstrained, so part of it would be "
+                "cut off. Write a flowlib.Target on the bounded parameters themselves."
+            )
 
 
 def pullback(target: Target, flow: Flow) -> Target:
@@ -170,13 +186,14 @@ def pullback(target: Target, flow: Flow) -> Target:
     """
     check_target(target).check_flow(flow)
     exact = None if target.sampler is None else Density(target.sampler, target.density.args)
-    return Target(
-        _pulled_back,
-        target.dim,
-        (target.density, flow, exact),
+    return assemble(
+        Target,
+        density=Density(_pulled_back, (target.density, flow, exact)),
+        dim=target.dim,
         log_normalizer=target.log_normalizer,
         sampler=None if exact is None else _pulled_draw,
         name=f"pullback of {target.name}",
+        posterior=None,
     )
 
 
@@ -193,26 +210,24 @@ def check_target(target: Any) -> Target:
     return target
 
 
-def nowhere_finite(target: Target) -> str:
-    """The message for a target with no usable point."""
-    return f"The log density of {target.name} is not finite at any point tried. {target.diagnose()}"
+def nowhere_finite(target: Target, tried: np.ndarray) -> ValueError:
+    """The error for a target whose log density is finite at none of these points."""
+    names = [] if target.posterior is None else mistakes.not_finite(target.posterior, tried[:32])
+    advice = "Check its formula and its arguments for NaN."
+    if names:
+        advice = (
+            f"Check site {names[0]!r}: its data or parameters may be NaN or outside its support."
+        )
+    return ValueError(
+        f"The log density of {target.name} is not finite at any point tried. {advice}"
+    )
 
 
-def require_sites(sites: Any, names: Sequence[str]) -> dict[str, Any]:
-    """The values of these sites as float arrays."""
+def _require_sites(sites: Any, names: Sequence[str]) -> dict[str, Any]:
     checks.instance("sites", sites, Mapping, "Give one array for each site name.")
     if missing := [name for name in names if name not in sites]:
         raise ValueError(f"sites lacks {missing[0]!r}. Give a value for each of {list(names)}.")
     return {name: checks.floats(f"sites[{name!r}]", sites[name]) for name in names}
-
-
-def is_number_list(value: Any) -> bool:
-    """Whether a value is a list, possibly nested, that stands for an array."""
-    if not isinstance(value, list) or not value:
-        return False
-    if isinstance(value[0], list):
-        return all(is_number_list(row) and len(row) == len(value[0]) for row in value)
-    return all(isinstance(item, numbers.Number) for item in value)
 
 
 def _log_density(density: Density, x: Array) -> Array:
@@ -225,47 +240,3 @@ def _pulled_back(z: Array, density: Density, flow: Flow, exact: Density | None) 
 
 def _pulled_draw(key: Array, density: Density, flow: Flow, exact: Density) -> Array:
     return inverse_point(flow, exact(key))[0]
-
-
-def _as_leaf(value: Any) -> Any:
-    if isinstance(value, jax.Array):
-        return value
-    if isinstance(value, float | list) or hasattr(value, "__array__"):
-        return checks.to_numpy(value).copy()
-    return _Fixed(value)
-
-
-def _narrowed(leaf: Any) -> Array:
-    leaf = jnp.asarray(leaf)
-    return leaf.astype({"float64": "float32", "int64": "int32"}.get(leaf.dtype.name, leaf.dtype))
-
-
-def _checked(density: Density, dim: int) -> Density:
-    """The density, once it is seen to give a scalar, in float64 if it can and else in float32."""
-    for wide in (True, False):
-        with jax.enable_x64(wide):
-            try:
-                point = jax.ShapeDtypeStruct((dim,), jnp.result_type(float))
-                out = jax.eval_shape(Density.__call__, density, point)
-                break
-            except Exception as error:
-                if not wide:
-                    given = f"a point of shape ({dim},)"
-                    raise ValueError(explain("log_density", error, given)) from error
-    if getattr(out, "shape", None) != ():
-        got = f"shape {out.shape}" if hasattr(out, "shape") else type(out).__name__
-        raise ValueError(
-            f"log_density must return a scalar for one point; got {got}. Sum its terms."
-        )
-    if not jnp.issubdtype(out.dtype, jnp.floating):
-        raise ValueError(f"log_density must return a real float; got {out.dtype}.")
-    return Density(density.function, density.args, not wide or out.dtype != np.float64)
-
-
-def explain(what: str, error: Exception, given: str) -> str:
-    """One line on why a user's function failed."""
-    cause = str(error).strip().partition("\n")[0]
-    advice = ""
-    if isinstance(error, jax.errors.JAXTypeError):
-        advice = " Use jax.numpy on latent values, and jnp.where in place of `if`."
-    return f"{what} raised {type(error).__name__} on {given}: {cause}{advice}"

@@ -10,8 +10,8 @@ from jax import Array
 from jax.nn import log_sigmoid, logsumexp
 from numpy.typing import ArrayLike
 
-from flowlib import checks
 from flowlib.flows.base import normal_log_prob
+from flowlib.runtime import checks
 from flowlib.targets.base import Target
 
 EDGES = np.arange(-2, 3, dtype=np.float32)

@@ -11,7 +11,8 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.viewer import SWEEP
-from flowlib import cli, targets
+from flowlib import targets
+from flowlib.app import cli
 from tests.browser.driving import NOTEBOOK, ROOT, Viewer, visit
 from tests.widgets import cases
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 import flowlib
 from flowlib import flows, targets
-from tests import models
+from tests import examples
 
 QUIET = {"progress_bar": False}
 
@@ -102,8 +102,8 @@ def test_autoflow_learns_a_posterior_in_plates_with_its_constraints(key):
 )
 def test_autoflow_trains_its_default_and_a_continuous_flow(build, key):
     y = np.array([2.0, 3.0, 2.5])
-    guide = flowlib.AutoFlow(models.conjugate, build(key))
-    svi = SVI(models.conjugate, guide, numpyro.optim.Adam(0.01), Trace_ELBO(8))
+    guide = flowlib.AutoFlow(examples.conjugate, build(key))
+    svi = SVI(examples.conjugate, guide, numpyro.optim.Adam(0.01), Trace_ELBO(8))
     draws = guide.sample_posterior(key, svi.run(key, 600, y, **QUIET).params, sample_shape=(2000,))
     assert draws["mu"].mean() == pytest.approx(y.sum() / 3.25, abs=0.2)
 

@@ -9,7 +9,7 @@ from scipy import stats
 import flowlib
 from benchmarks import cases, hard
 from benchmarks import models as suite
-from tests import models
+from tests import examples
 
 QUIET = {"progress_bar": False}
 Y = np.array([0.3, 1.2, -0.4, 2.0])
@@ -38,7 +38,7 @@ def test_modes_and_funnels_get_their_true_weight_and_evidence(name, key):
 
 
 def test_one_scalar_latent_and_all_that_follows(key, tmp_path, compilations):
-    result = flowlib.infer(key, models.conjugate, (Y,), **QUIET)
+    result = flowlib.infer(key, examples.conjugate, (Y,), **QUIET)
     assert_sound(result, stats.multivariate_normal(np.zeros(4), np.eye(4) + 4).logpdf(Y))
     posterior = stats.norm(Y.sum() / 4.25, 4.25**-0.5)
     assert stats.kstest(result.samples["mu"][:, ::4].ravel(), posterior.cdf).pvalue > 1e-3
@@ -46,9 +46,9 @@ def test_one_scalar_latent_and_all_that_follows(key, tmp_path, compilations):
 
     other = jax.random.key(1)
     compilations.clear()
-    again = flowlib.infer(key, models.conjugate, (Y,), **QUIET)
+    again = flowlib.infer(key, examples.conjugate, (Y,), **QUIET)
     np.testing.assert_array_equal(again.samples["mu"], result.samples["mu"])
-    moved = flowlib.infer(other, models.conjugate, (Y + 3,), num_samples=700, **QUIET)
+    moved = flowlib.infer(other, examples.conjugate, (Y + 3,), num_samples=700, **QUIET)
     assert moved.extend(other, 55, **QUIET).samples["mu"].shape == (4, 755)
     assert moved.samples["mu"].mean() == pytest.approx((Y + 3).sum() / 4.25, abs=0.05)
     assert compilations == []
@@ -63,7 +63,7 @@ def test_neutra_crosses_distant_modes_through_a_reloaded_flow(key, tmp_path):
 
 
 def test_constrained_sites_follow_their_priors(key):
-    result = flowlib.infer(key, models.constrained, **QUIET)
+    result = flowlib.infer(key, examples.constrained, **QUIET)
     assert_sound(result, 1.5)
     draws = pooled(result)
     np.testing.assert_allclose(draws["double"].mean(0), [0.4, 0.6, 1.0], atol=0.03)
@@ -73,7 +73,7 @@ def test_constrained_sites_follow_their_priors(key):
 
 
 def test_an_improper_support_that_depends_on_another_site(key):
-    result = flowlib.infer(key, models.triangle, **QUIET)
+    result = flowlib.infer(key, examples.triangle, **QUIET)
     a, b = pooled(result).values()
     assert (a + b < 1).all()
     assert (a.mean(), b.mean()) == pytest.approx((1 / 3, 1 / 3), abs=0.025)
@@ -84,7 +84,7 @@ def test_an_improper_support_that_depends_on_another_site(key):
 def test_scan_has_its_gaussian_evidence(key):
     covariance = np.minimum.outer(np.arange(1, 5), np.arange(1, 5)) + np.eye(4)
     evidence = stats.multivariate_normal(np.zeros(4), covariance).logpdf(Y)
-    assert_sound(flowlib.infer(key, models.walk, (Y,), **QUIET), evidence)
+    assert_sound(flowlib.infer(key, examples.walk, (Y,), **QUIET), evidence)
 
 
 def test_discrete_latents_are_summed_out(key):
@@ -93,7 +93,7 @@ def test_discrete_latents_are_summed_out(key):
     density = (0.3 * stats.norm.pdf(y - mu) + 0.7 * stats.norm.pdf(y + mu)).prod(1) * stats.norm(
         0, 3
     ).pdf(mu[:, 0])
-    result = flowlib.infer(key, models.enumerated, (y,), **QUIET)
+    result = flowlib.infer(key, examples.enumerated, (y,), **QUIET)
     assert_sound(result, np.log(density.sum() * 0.005))
     assert (result.samples["mu"] > 0).mean() == pytest.approx(
         density[2401:].sum() / density.sum(), abs=0.04
@@ -129,7 +129,7 @@ def test_more_modes_than_the_flow_can_hold_is_a_problem(key):
 
 def test_a_model_that_is_nowhere_finite_names_the_site(key):
     with pytest.raises(ValueError, match=r"not finite at any point.*site 'y'"):
-        flowlib.infer(key, models.conjugate, (np.array([1.0, np.nan, 0, 0]),), **QUIET)
+        flowlib.infer(key, examples.conjugate, (np.array([1.0, np.nan, 0, 0]),), **QUIET)
 
 
 def test_a_model_that_insists_on_float32_is_sampled_in_float32(key):

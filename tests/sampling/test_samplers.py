@@ -9,9 +9,9 @@ from scipy import special, stats
 
 import flowlib
 from flowlib import flows, targets
-from flowlib.sampling.statistics import convergence, mean_ess
+from flowlib.results.statistics import convergence, mean_ess
 from flowlib.sampling.weights import pareto_k
-from tests import models
+from tests import examples
 from tests.families import FAMILIES, shaken
 
 QUIET = {"progress_bar": False}
@@ -23,7 +23,7 @@ def codes(result):
 
 @pytest.fixture(scope="module")
 def grouped():
-    return flowlib.nuts(jax.random.key(0), flowlib.Target.from_numpyro(models.nested), **QUIET)
+    return flowlib.nuts(jax.random.key(0), flowlib.Target.from_numpyro(examples.nested), **QUIET)
 
 
 @pytest.mark.parametrize("jumps", [False, True])
@@ -44,7 +44,7 @@ def test_neutra_through_a_poor_flow_still_samples_the_target(jumps, key):
 def test_nuts_matches_a_conjugate_posterior(grouped):
     mu = grouped.samples["mu"]
     assert (mu.shape, mu.dtype, type(mu)) == ((4, 1000, 3, 1), np.float64, np.ndarray)
-    np.testing.assert_allclose(mu.mean((0, 1))[:, 0], models.GROUPED.sum(1) / 5.25, atol=0.04)
+    np.testing.assert_allclose(mu.mean((0, 1))[:, 0], examples.GROUPED.sum(1) / 5.25, atol=0.04)
     np.testing.assert_allclose(mu.std((0, 1)), 5.25**-0.5, rtol=0.06)
     assert grouped.problems == []
     assert grouped.num_gradients > grouped.stats["n_steps"].sum() > 4000
@@ -67,7 +67,7 @@ def test_extend_and_a_new_seed_compile_nothing_and_repeat_exactly(grouped, key, 
     grouped.problems  # noqa: B018
     compilations.clear()
     longer = grouped.extend(other, 321, **QUIET)
-    again = flowlib.nuts(key, flowlib.Target.from_numpyro(models.nested), **QUIET)
+    again = flowlib.nuts(key, flowlib.Target.from_numpyro(examples.nested), **QUIET)
     assert longer.samples["mu"].shape == (4, 1321, 3, 1)
     assert compilations == []
     np.testing.assert_array_equal(longer.samples["mu"][:, :1000], again.samples["mu"])
@@ -77,8 +77,8 @@ def test_arviz_gets_plates_likelihood_and_data_and_can_store_them(grouped, tmp_p
     data = grouped.to_arviz(coords={"group": list("abc")})
     assert data["log_likelihood"]["y"].dims == ("chain", "draw", "group", "row")
     assert data["posterior"]["mu"].sel(group="c").mean() > 1
-    np.testing.assert_array_equal(data["observed_data"]["y"], models.GROUPED)
-    expected = stats.norm(grouped.samples["mu"], 1).logpdf(models.GROUPED)
+    np.testing.assert_array_equal(data["observed_data"]["y"], examples.GROUPED)
+    expected = stats.norm(grouped.samples["mu"], 1).logpdf(examples.GROUPED)
     np.testing.assert_allclose(data["log_likelihood"]["y"], expected)
     assert len(arviz.compare({"one": data, "two": data})) == 2
     data.to_netcdf(str(tmp_path / "run.nc"))
@@ -160,9 +160,9 @@ def test_good_jumps_stand_in_for_long_trees_and_the_draws_stay_right(key):
 
 def test_predicting_again_compiles_nothing(grouped, key, compilations):
     other = jax.random.key(1)
-    first = grouped.predict(key, (models.GROUPED,))["y"]
+    first = grouped.predict(key, (examples.GROUPED,))["y"]
     compilations.clear()
-    assert (grouped.predict(other, (models.GROUPED + 1,))["y"] != first).all()
+    assert (grouped.predict(other, (examples.GROUPED + 1,))["y"] != first).all()
     assert compilations == []
 
 

@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 import flowlib
-from flowlib.fitting.checkpoints import Checkpoint
 from flowlib.simulation import tasks
+from flowlib.storage.checkpoints import Checkpoint
 
 KEY = jax.random.key(2)
 X = np.array([-0.3, 0.2])

@@ -1,0 +1,1 @@
+"""The `flowlib` command."""

@@ -1,0 +1,127 @@
+"""A disk cache of fits, results and compiled programs, for notebooks.
+
+An entry is one safetensors file with a checksum. Nothing is pickled, and the cache never makes
+a call fail: an entry that cannot be read is computed again, and one that cannot be written is
+only returned.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
+
+from flowlib.cache import keys, values
+from flowlib.storage import format as files
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MAX_BYTES = 2**29
+
+_computing: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_registry = threading.Lock()
+
+
+def folder() -> Path:
+    """Where the cache is: `FLOWLIB_CACHE_DIR`, or else the user's cache folder."""
+    chosen = os.environ.get("FLOWLIB_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("flowlib")
+
+
+def keep_compilations() -> None:
+    """Keep this process's compiled programs in the cache, unless JAX has a folder already."""
+    with _registry, contextlib.suppress(OSError):
+        if jax.config.values["jax_compilation_cache_dir"] is None:
+            jax.config.update("jax_compilation_cache_dir", str(_subfolder("compiled")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            compilation_cache.reset_cache()  # JAX looks for a folder only at its first compilation
+    # JAX compiles afresh after either failure, which leaves the reader nothing to do.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    _trim()
+
+
+def cached(function: Callable[P, R]) -> Callable[P, R]:
+    """The same function, with its results kept on disk.
+
+    Only flowlib's own functions are kept, and only for arguments that can be identified for
+    certain: arrays, numbers, strings, flows, targets and models. Any other call is simply made.
+
+        fit = cached(flowlib.fit_variational)(key, target, num_steps=2000)
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return timed(function)(*args, **kwargs)[0]
+
+    return call
+
+
+def timed(function: Callable[P, R]) -> Callable[P, tuple[R, float]]:
+    """As `cached`, with the seconds that the call took when it was really computed."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> tuple[R, float]:
+        try:
+            key = keys.Key(function, args, kwargs)
+        except keys.Unidentified:
+            return _clocked(functools.partial(function, *args, **kwargs))
+        path = folder() / "results" / key.digest
+        with _registry:
+            lock = _computing.setdefault(key.digest, threading.RLock())
+        with lock:  # visitors who ask for the same thing wait for one computation
+            with contextlib.suppress(Exception):  # absent or damaged
+                found = values.decode(files.load_tree(path)[1], key.target)
+                with contextlib.suppress(OSError):
+                    os.utime(path)
+                return found
+            found = _clocked(key.call)
+            try:
+                tree = values.encode(found)
+            except TypeError:
+                return found
+            if sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree)) <= MAX_BYTES // 4:
+                with contextlib.suppress(OSError, files.FileFormatError):
+                    files.save_tree(_subfolder("results") / key.digest, tree)
+                _trim()
+        return values.decode(tree, key.target)  # so that a first run and a later one are alike
+
+    return call
+
+
+def _clocked(call: Callable[[], R]) -> tuple[R, float]:
+    start = time.perf_counter()
+    return call(), time.perf_counter() - start
+
+
+def _subfolder(name: str) -> Path:
+    path = folder() / name
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)  # compiled programs are code
+    return path
+
+
+def _trim() -> None:
+    """Delete the entries that were used longest ago, until the rest fit the limit."""
+    entries = []
+    # By pattern, because FLOWLIB_CACHE_DIR may name a folder that holds other files too.
+    for pattern in ("results/" + "[0-9a-f]" * 64, "compiled/*-cache"):
+        with contextlib.suppress(OSError):
+            for path in folder().glob(pattern):
+                status = path.stat()
+                entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    excess = sum(size for _, size, _ in entries) - MAX_BYTES
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        with contextlib.suppress(OSError):
+            path.unlink()
+        excess -= size

@@ -1,0 +1,197 @@
+"""The first stage of `infer`: where is the mass?"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from flowlib.flows.parts import Part
+from flowlib.inference import guesses, moving, preparation, scouting, tempering
+from flowlib.inference.coordinates import with_windows
+from flowlib.inference.evaluation import MAX_TEMPERED, Evaluator
+from flowlib.inference.maxima import Maximum
+from flowlib.inference.meter import Meter
+from flowlib.inference.reference import Reference
+from flowlib.inference.search import Search, Searched, within_one_turn
+from flowlib.inference.settings import Effort, Settings
+from flowlib.inference.symmetry import Symmetry
+from flowlib.inference.tempering import Cooled
+from flowlib.runtime import checks
+from flowlib.targets.base import Target
+
+SEARCH_SHARE, TEMPERING_SHARE = 0.3, 0.55  # of a budget, by the end of each
+NORMAL = 0.5  # the importance efficiency at which a lone maximum looks normal
+SIMPLE_SHARE = 1 / 8  # of the particles, for a posterior that looks so
+# A crowd of particles is needed to weigh modes and to fit a curved flow. Its cost grows faster than
+# that of a few chains, so above a few dimensions it is kept for cheap densities and several modes.
+FEW_DIMENSIONS, CROWD_WORK = 24, 2e7
+PARTICLES_PER_DIMENSION = 4
+REFERENCE_WIDTHS = 4  # of the maxima, that a reference which has been moved over them spans
+
+
+class Exploration(Part):
+    """Where the mass is, and the terms in which the later stages work."""
+
+    charts: Any
+    max_turns: int
+    cost: float
+    reference: Reference
+    symmetry: Symmetry
+    maxima: tuple[Maximum, ...]
+    """The weighty ones, heaviest first."""
+    particles: Any
+    """A crowd's last moves, shaped (particle, move, dim). None if chains are used instead."""
+    starts: Any
+    """Points from which chains can set out."""
+    log_evidence: float
+    """Tempering's rough estimate, or −inf."""
+    step_size: float
+
+    def target(self, given: Target) -> Target:
+        """The target that `infer` was given, in the coordinates that it has chosen."""
+        return given.in_charts(self.charts)
+
+    def evaluator(self, target: Target, meter: Meter) -> Evaluator:
+        """For a target that is already in those coordinates."""
+        return Evaluator.of(target.with_max_turns(self.max_turns), meter, self.reference, self.cost)
+
+
+class Explored(Part):
+    """The record of this stage."""
+
+    gradients: int
+    out_of_budget: bool
+    num_particles: int
+    """The size of the search, after any cut for a small budget."""
+    searched: Searched
+    cooled: Cooled | None
+    undefined: tuple[str, float]
+    """The share of the prior in which a function is outside its domain, and a site that it spoils."""
+
+
+class _Found(Part):
+    """What the search leaves."""
+
+    charts: Any
+    max_turns: int
+    symmetry: Symmetry
+    maxima: tuple[Maximum, ...]
+    starts: Any
+    particles: Any
+    record: Searched
+
+
+def explore(key: Array, target: Target, settings: Settings) -> tuple[Exploration, Explored]:
+    """Choose coordinates, search for maxima, and temper as much as what was found calls for."""
+    rng, meter = checks.generator(key), settings.meter
+    with meter.stage("reading the model", 1):
+        prepared = settings.once(rng, lambda rng: preparation.prepare(rng, target, meter))
+    target = target.in_charts(prepared.charts).with_max_turns(prepared.max_turns)
+    evaluator = Evaluator.of(target, meter, cost=prepared.cost)
+    moving.start_compiling(evaluator, Symmetry.none(0), curved=False)
+    with meter.stage("climbing", SEARCH_SHARE):
+        found = settings.once(rng, lambda rng: _search(rng, evaluator, prepared.anchor, settings))
+    target = target.in_charts(found.charts).with_max_turns(found.max_turns)
+    state = Exploration(
+        found.charts, found.max_turns, prepared.cost, Reference.of(target), found.symmetry,
+        found.maxima, found.particles, found.starts, -np.inf, 0.5,
+    )  # fmt: skip
+    cooled, count = (
+        None,
+        _crowd(state, found.record, settings.effort(prepared.cost, target.dim), target.dim),
+    )
+    if count and found.particles is None:
+        with meter.stage("tempering", TEMPERING_SHARE):
+            state, cooled = settings.once(
+                rng, lambda rng: _temper(rng, target, state, count, meter)
+            )
+    elif not count:
+        state = dataclasses.replace(state, particles=None)
+    cut_short = found.record.out_of_budget or (cooled is not None and cooled.ran_out)
+    return state, Explored(
+        meter.spent, cut_short, settings.size, found.record, cooled, prepared.undefined
+    )
+
+
+def _search(
+    rng: np.random.Generator, evaluator: Evaluator, anchor: Any, settings: Settings
+) -> _Found:
+    target, reference = evaluator.target, Reference.of(evaluator.target)
+    given = guesses.read(rng, evaluator, reference, settings.init)
+    effort = settings.effort(evaluator.cost, target.dim, warm=given.vouched)
+    evaluator.meter.expect(100 * effort.climbs + effort.screened + 8 * settings.num_draws)
+    charts: Mapping[str, Any] = {} if target.posterior is None else target.posterior.charts
+    symmetry, found = Symmetry.none(0), []
+    if target.dim > MAX_TEMPERED:
+        starts, record = scouting.scout(rng, evaluator, reference, effort, anchor, given.points)
+    else:
+        search = Search(rng, evaluator, reference, effort)
+        record = search.run(given.points, vouched=given.vouched)
+        symmetry, found = search.symmetry, search.weighty
+        starts = scouting.diffuse_starts(rng, evaluator, reference, anchor)
+    if target.posterior is not None:
+        charts = with_windows(target.posterior, found)
+        target = target.in_charts(charts)
+    found = [_within_window(target, maximum) for maximum in found]
+    typical = found[0].draws[:8] if found else starts
+    max_turns = preparation.turns_needed(evaluator, typical, at_least=evaluator.max_turns)
+    starts = symmetry.fold(target, within_one_turn(target, starts))
+    particles = None
+    if given.vouched:
+        crowd = guesses.crowd(
+            rng, given.draws, settings.effort(evaluator.cost, target.dim).particles // 2
+        )
+        particles = symmetry.fold(target, within_one_turn(target, np.concatenate(crowd)))
+        particles = particles.reshape(crowd.shape)
+        starts = particles[: len(starts), -1]
+    return _Found(charts, max_turns, symmetry, tuple(found), starts, particles, record)
+
+
+def _within_window(target: Target, maximum: Maximum) -> Maximum:
+    shift = within_one_turn(target, maximum.x) - maximum.x
+    return dataclasses.replace(maximum, x=maximum.x + shift, draws=maximum.draws + shift)
+
+
+def _crowd(state: Exploration, searched: Searched, effort: Effort, dim: int) -> int:
+    """How many particles to temper, or 0 to use a few chains."""
+    several = len(state.maxima) > 1
+    is_affordable = dim <= FEW_DIMENSIONS or state.cost * dim**1.5 <= CROWD_WORK
+    if dim > MAX_TEMPERED or not (is_affordable or several):
+        return 0
+    looks_normal = len(state.maxima) == 1 and state.maxima[0].efficiency > NORMAL
+    if looks_normal and not searched.several:
+        # So few would take too long to settle in many dimensions, where chains do as well.
+        return (
+            0 if dim > FEW_DIMENSIONS else max(round(effort.particles * SIMPLE_SHARE), 16, 2 * dim)
+        )
+    return max(effort.particles * (2 if several else 1), PARTICLES_PER_DIMENSION * dim)
+
+
+def _temper(
+    rng: np.random.Generator, target: Target, state: Exploration, count: int, meter: Meter
+) -> tuple[Exploration, Cooled]:
+    meter.expect(300 * count + meter.expected - meter.spent)
+    state = dataclasses.replace(state, reference=_over_maxima(state.reference, state.maxima))
+    evaluator = state.evaluator(target, meter)
+    if not state.maxima or state.maxima[0].efficiency < NORMAL:
+        moving.start_compiling(evaluator, state.symmetry, curved=True)
+    particles, cooled = tempering.temper(rng, evaluator, state.reference, state.symmetry, count)
+    if particles is not None:
+        history, step_size = particles
+    elif state.maxima:  # the maxima alone must do, which the next stage sees from the evidence
+        history, step_size = guesses.crowd(rng, state.maxima[0].draws, count), state.step_size
+    else:
+        return state, cooled
+    changes = {"particles": history, "step_size": step_size, "log_evidence": cooled.log_evidence}
+    return dataclasses.replace(state, **changes), cooled
+
+
+def _over_maxima(reference: Reference, found: tuple[Maximum, ...]) -> Reference:
+    """The reference, moved to where the mass has been found."""
+    if not found:
+        return reference
+    tops = np.array([maximum.x for maximum in found])
+    width = np.max([maximum.widths for maximum in found], axis=0)
+    return Reference(reference.free, tops.mean(0), np.hypot(tops.std(0), REFERENCE_WIDTHS * width))

@@ -1,0 +1,1 @@
+"""A NumPyro model as a density: reading it, checking it, its coordinates and its predictions."""

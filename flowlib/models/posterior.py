@@ -1,0 +1,234 @@
+"""A model's posterior in one system of coordinates: its density, and its sites at any point."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from flowlib.models import charts, density, discrete, guards, sites
+from flowlib.models.density import Charts
+from flowlib.models.errors import ModelError, explain
+from flowlib.models.model import Model
+from flowlib.models.program import Program, shape_of
+from flowlib.runtime import checks, compute, precision
+
+Programs = tuple[Program | None, Program | None]  # in float32 and in float64, where possible
+
+
+class Posterior(eqx.Module):
+    """The model is traced once in each precision, on its concrete data.
+
+    Evaluating it then never runs NumPyro, so it is safe in any thread.
+    """
+
+    model: Model = eqx.field(static=True)
+    programs: Programs
+    charts: dict[str, charts.Chart]
+
+    @staticmethod
+    def of(model: Model, charts: Charts) -> "Posterior":
+        """The posterior in NumPyro's own coordinates, but for the sites that have a chart."""
+        checks.dimension(model.layout.dim)
+        if model.layout.having("discrete"):
+            with model.precision():
+                discrete.check_plates(model.run)
+        narrow = _trace(model, charts, wide=False, required=model.narrow)
+        wide = None if model.narrow else _trace(model, charts, wide=True, required=narrow is None)
+        return Posterior(model, (narrow, wide), dict(charts))
+
+    def with_charts(self, charts: Charts) -> "Posterior":
+        """The same posterior in other coordinates. Charts of the same kinds need no new trace."""
+        if jax.tree.structure(dict(charts)) == jax.tree.structure(self.charts):
+            return Posterior(self.model, self.programs, dict(charts))
+        return Posterior.of(self.model, charts)
+
+    def noncentred(self) -> "Posterior | None":
+        """See `Target.noncentred`."""
+        if self.charts or self.layout.having("discrete"):
+            return None
+        latents = self.layout.having("latent")
+        scalable = [site for site in latents if site.location_scale and not site.scan]
+        if not set(scalable) - {latents[0]}:  # the first has nothing to depend on
+            return None
+        zeros = {site.name: np.zeros(site.free_shape) for site in scalable}
+        return self.with_charts({name: charts.Conditional(z, z) for name, z in zeros.items()})
+
+    @property
+    def layout(self) -> sites.Layout:
+        """The model's sites."""
+        return self.model.layout
+
+    @property
+    def narrow(self) -> bool:
+        """Whether the model fixes float32 somewhere, and so runs in nothing else."""
+        return self.programs[1] is None
+
+    @property
+    def width(self) -> int:
+        """The numbers in one draw of every site."""
+        return _size(self.layout.having("latent", "discrete", "deterministic"))
+
+    @property
+    def coordinate_names(self) -> list[str]:
+        """A label for each coordinate. "_raw" marks those that are measured from their parents."""
+        raw = {name for name, own in self.charts.items() if isinstance(own, charts.Conditional)}
+        return [
+            sites.entry_name(site.name + "_raw" * (site.name in raw), index)
+            for site in self.layout.having("latent")
+            for index in np.ndindex(site.free_shape)
+        ]
+
+    @property
+    def undrawable(self) -> np.ndarray:
+        """Which coordinates have no prior that can be drawn from."""
+        found, positions = np.zeros(self.layout.dim, bool), self.layout.positions()
+        for name in density.undrawable(self.model):
+            found[positions[name]] = True
+        return found
+
+    def circles(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each coordinate, its period or else 0, and the centre of its window."""
+        periods, centres = np.zeros((2, self.layout.dim))
+        for name, chart in self.charts.items():
+            if isinstance(chart, charts.Circle):
+                positions = self.layout.positions()[name]
+                periods[positions], centres[positions] = chart.period * chart.entries, chart.centre
+        return periods, centres
+
+    def constrain(self, x: Any) -> dict[str, Any]:
+        """The latent sites at points shaped (..., dim), and the deterministic ones they decide."""
+        found = self.sites_at(x)
+        return self.in_order(found["latents"] | found["deterministic"])
+
+    def sites_at(self, x: Any) -> dict[str, Any]:
+        """All that `density.evaluate` gives without the likelihood, from one compilation."""
+        return self.at(("latents", "deterministic", "log_det", "rounded"), x)
+
+    def latents_at(self, x: Any) -> dict[str, Any]:
+        """The "latents" and "log_det", at points where a solver might run away."""
+        has_loops = "while" in _program(self.programs).code.primitives
+        return self.at(("latents", "log_det"), x) if has_loops else self.sites_at(x)
+
+    def without_pointwise(self) -> list[str]:
+        """The observed sites that have no pointwise log-likelihood."""
+        have = _program(self.programs).code.results["pointwise"]
+        return [site.name for site in self.layout.having("observed") if site.name not in have]
+
+    def at(self, wanted: tuple[str, ...], x: Any) -> dict[str, Any]:
+        """These results of `density.evaluate`, at points shaped (..., dim)."""
+        results = _program(self.programs).code.results
+        width = sum(leaf.size for name in wanted for leaf in jax.tree.leaves(results[name]))
+        remedy = "Pass fewer points; for to_arviz, pass log_likelihood=False."
+        checks.output(x.size // self.layout.dim, width, remedy)
+        shared = self.programs, self.charts
+        return compute.map_model(_reader(wanted), shared, x, width=width)
+
+    def unconstrain(self, values: Mapping[str, Any]) -> Any:
+        """The points at which the latents have these values, or NaN outside a support."""
+        latents = self.layout.having("latent")
+        first = values[latents[0].name]
+        batch = first.shape[: max(first.ndim - len(latents[0].shape), 0)]
+        for site in latents:
+            if values[site.name].shape != batch + site.shape:
+                raise ValueError(
+                    f"sites[{site.name!r}] must have shape {batch + site.shape}; "
+                    f"got {values[site.name].shape}."
+                )
+        with jax.enable_x64(precision.is_wide() and not self.narrow):
+            program = self.model.traced(_unconstrainer, self.charts)
+            packed = self.layout.pack(values)
+            return compute.map_model(_unconstrained, (program, self.charts), packed)
+
+    def draw_prior(self, rng: np.random.Generator, filler: np.ndarray) -> np.ndarray:
+        """A prior draw for each row of `filler`, which supplies the `undrawable` coordinates."""
+        with self.model.precision():
+            shared = self.model.traced(_prior_sampler, self.charts), self.charts
+            rows = checks.seeds(rng, len(filler)), filler
+            return np.asarray(compute.map_in_turn(_prior_draw, shared, rows), float)
+
+    def in_order(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """These sites in the order in which the model reaches them."""
+        return {site.name: values[site.name] for site in self.layout.sites if site.name in values}
+
+
+def log_density(x: Array, programs: Programs, charts: Charts) -> Array:
+    """The log density at one point."""
+    return run(programs, "total", x, charts)
+
+
+def tempered(x: Array, programs: Programs, charts: Charts, beta: Array) -> Array:
+    """The log density with all but its drawable priors raised to the power β."""
+    found = run(programs, ("prior", "total"), x, charts)
+    return beta * found["total"] + (1 - beta) * found["prior"]
+
+
+def run(programs: Programs, wanted: str | tuple[str, ...], x: Array, charts: Charts) -> Any:
+    """Results of `density.evaluate` in the caller's precision, whichever the model runs in."""
+    program = _program(programs)
+    with jax.enable_x64(program is programs[1]):
+        found = program(wanted, x, charts)
+    return jax.tree.map(lambda a: a.astype(float) if eqx.is_inexact_array(a) else a, found)
+
+
+def _program(programs: Programs) -> Program:
+    narrow, wide = programs
+    chosen = (wide or narrow) if precision.is_wide() else (narrow or wide)
+    assert chosen is not None
+    return chosen
+
+
+def _trace(model: Model, charts: Charts, *, wide: bool, required: bool) -> Program | None:
+    with jax.enable_x64(wide):
+        try:
+            point = shape_of([model.layout.dim])
+            return Program(functools.partial(density.evaluate, model), point, dict(charts))
+        except Exception as error:
+            if not required:
+                return None
+            if isinstance(error, ModelError):
+                raise
+            summing = "with its discrete latents summed out"
+            where = summing if model.layout.having("discrete") else "on its arguments"
+            raise ModelError(explain("The model", error, where)) from error
+
+
+@functools.cache
+def _reader(wanted: tuple[str, ...]) -> Callable[..., Any]:
+    """One function for each choice, since the function is the key of its compilation."""
+
+    def read(shared: tuple[Programs, Charts], x: Array) -> Any:
+        return guards.contained(lambda x: run(shared[0], wanted, x, shared[1]))(x)
+
+    return read
+
+
+def _unconstrainer(model: Model, charts: Charts) -> Program:
+    def point(packed: Array, charts: Charts) -> dict[str, Any]:
+        return density.unconstrain(model, model.layout.unpack(packed), charts)
+
+    return Program(point, shape_of([_size(model.layout.having("latent"))]), dict(charts))
+
+
+def _unconstrained(shared: tuple[Program, Charts], packed: Array) -> Array:
+    return guards.contained(lambda packed: shared[0]("x", packed, shared[1]))(packed)
+
+
+def _prior_sampler(model: Model, charts: Charts) -> Program:
+    def draw(seed: Array, filler: Array, charts: Charts) -> dict[str, Any]:
+        return density.draw_prior(model, checks.key(seed), filler, charts)
+
+    return Program(draw, shape_of([2], jnp.uint32), shape_of([model.layout.dim]), dict(charts))
+
+
+def _prior_draw(shared: tuple[Program, Charts], row: tuple[Array, Array]) -> Array:
+    return guards.contained(lambda *row: shared[0]("x", *row, shared[1]))(*row)
+
+
+def _size(found: Sequence[sites.Site]) -> int:
+    return sum(math.prod(site.shape) for site in found)

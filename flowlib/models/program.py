@@ -1,0 +1,149 @@
+"""A function traced once, with its data lifted out as arguments.
+
+Programs that differ only in their data compare equal, so they are compiled once.
+"""
+
+import contextlib
+import hashlib
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from flowlib.models import guards
+from flowlib.runtime import jaxprs
+
+LIBRARIES = re.compile(r"[/\\](jax|numpyro|equinox|diffrax|lineax|optimistix)[/\\]")
+
+
+class Code:
+    """A jaxpr and the shapes of its results, compared by content."""
+
+    def __init__(self, jaxpr: Any, results: Any, derivative: Callable[[], bytes | None]) -> None:
+        self.jaxpr, self.results = jaxpr, results
+        self.primitives = jaxprs.primitives(jaxpr)
+        self.opaque = guards.calls_outside_code(jaxpr)
+        """Whether it calls Python as it runs, so that nothing can tell what it computes."""
+        text = f"{jax.tree.structure(results)}{jaxpr}".encode()
+        # The equations alone: in newer JAX a jaxpr also carries the data that was lifted out.
+        numbers = _values([*_operands(jaxpr), jaxpr.outvars])
+        # The text shows a custom derivative by name alone, so an edit to one would go unseen.
+        unseen = derivative() if _has_own_derivative(jaxpr) else b""
+        self.opaque |= unseen is None
+        unique = secrets.token_bytes() if self.opaque else b""
+        self.digest = hashlib.sha256(text + numbers + (unseen or b"") + unique).hexdigest()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Code) and other.digest == self.digest
+
+    def __repr__(self) -> str:
+        return f"Code({self.digest})"
+
+
+class Program(eqx.Module):
+    """A function that returns a dict, in the precision that was in force when it was traced.
+
+    If the dict has a "total", that is the result whose gradient will be taken.
+    """
+
+    code: Code = eqx.field(static=True)
+    constants: tuple[Any, ...]
+
+    def __init__(self, function: Callable[..., dict[str, Any]], *examples: Any) -> None:
+        """`examples` are pytrees of arrays, or of their shapes, like the arguments."""
+        closed, results = jax.make_jaxpr(function, return_shape=True)(*examples)
+        self.constants = tuple(map(_owned, closed.consts))
+        self.code = Code(closed.jaxpr, results, lambda: _derivative(closed, results))
+
+    def __call__(self, wanted: str | tuple[str, ...], *args: Any) -> Any:
+        """The result of this name, or a dict of several. Nothing else is computed."""
+        names = (wanted,) if isinstance(wanted, str) else wanted
+        found = _run(self.code.jaxpr, self.code.results, self.constants, names, args)
+        return found[wanted] if isinstance(wanted, str) else found
+
+    def dependent(self, wanted: str, flags: Any) -> Any:
+        """For each array of a result, whether it depends on any argument that `flags` marks.
+
+        `flags` is a tuple like the arguments, with a bool for each array.
+        """
+        jaxpr = self.code.jaxpr
+        marked = zip(jaxpr.invars, jax.tree.leaves(flags), strict=True)
+        reached = {variable for variable, flag in marked if flag}
+        for equation in jaxpr.eqns:
+            if jaxprs.variables(equation.invars) & reached:
+                reached.update(equation.outvars)
+        depends = [bool(jaxprs.variables([atom]) & reached) for atom in jaxpr.outvars]
+        return jax.tree.structure(self.code.results).unflatten(depends)[wanted]
+
+
+def shape_of(shape: Sequence[int], kind: Any = float) -> jax.ShapeDtypeStruct:
+    """An example argument, in the precision that is in force."""
+    return jax.ShapeDtypeStruct(tuple(shape), jnp.result_type(kind))
+
+
+def _run(jaxpr: Any, results: Any, constants: Any, names: Sequence[str], args: Any) -> Any:
+    every = jax.tree.structure(results).unflatten(jaxpr.outvars)
+    outputs, structure = jax.tree.flatten({name: every[name] for name in names})
+    steps, live = jaxprs.needed(jaxpr, outputs)
+    given = zip([*jaxpr.constvars, *jaxpr.invars], jax.tree.leaves((constants, args)), strict=True)
+    known = {var: jnp.asarray(value, var.aval.dtype) for var, value in given if var in live}
+    return structure.unflatten(map(jnp.asarray, jaxprs.evaluate(steps, known, outputs, {})))
+
+
+def _owned(constant: Any) -> Any:
+    """A copy of a NumPy array, which its owner could otherwise edit later."""
+    return constant if isinstance(constant, jax.Array) else np.array(constant)
+
+
+def _has_own_derivative(jaxpr: Any) -> bool:
+    """Whether it has a custom derivative that is not a library's."""
+    for equation in jaxprs.equations(jaxpr):
+        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            source = str(jaxprs.inner(equation)[0].debug_info.func_src_info)
+            if not LIBRARIES.search(source):
+                return True
+    return False
+
+
+def _derivative(closed: Any, results: Any) -> bytes | None:
+    """The text and numbers of the gradient of "total", or None if that calls outside code."""
+
+    def total(constants: Any, first: Any, *rest: Any) -> Any:
+        return _run(closed.jaxpr, results, constants, ["total"], (first, *rest))["total"]
+
+    with contextlib.suppress(Exception):  # with no gradient, there is none to go stale
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in closed.in_avals]
+        slope = jax.make_jaxpr(jax.grad(total, 1))(list(closed.consts), *shapes)
+        return None if guards.calls_outside_code(slope) else str(slope).encode() + _values(slope)
+    return b""
+
+
+def _values(node: Any) -> bytes:
+    """The numbers inside a jaxpr that its text rounds or leaves out."""
+    if isinstance(node, tuple | list):
+        return b"".join(map(_values, node))
+    if isinstance(node, core.Literal):
+        return _bytes(node.val)
+    if not hasattr(node, "eqns"):
+        return b""
+    return b"".join(map(_bytes, getattr(node, "consts", ()))) + _values(_operands(node))
+
+
+def _operands(jaxpr: Any) -> list[list[Any]]:
+    return [[*equation.invars, *equation.params.values()] for equation in jaxpr.eqns]
+
+
+def _bytes(value: Any) -> bytes:
+    if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
+        with jax.ensure_compile_time_eval():
+            value = jax.random.key_data(value)
+    return np.asarray(value).tobytes()

@@ -1,0 +1,324 @@
+"""Running a NumPyro model, and describing the sites that it has."""
+
+import dataclasses
+import math
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
+
+from flowlib.models.charts import CORRELATED, LOCATION_SCALE, unwrapped
+from flowlib.models.errors import ModelError, explain
+from flowlib.runtime import checks
+
+# NumPyro keeps one stack of handlers for the whole process, so two threads that run models at
+# once corrupt each other's traces. Hold this lock around any NumPyro call in threaded code.
+model_lock = threading.RLock()
+
+Run = Callable[[], Any]  # a model with its arguments filled in
+Message = dict[str, Any]  # what NumPyro's handlers are told of a site
+STEP = "_scan_current_index"  # under this key NumPyro's scan tells a site which step it is in
+
+
+class Site(NamedTuple):
+    """What one run of the model showed about a site."""
+
+    name: str
+    role: str  # "latent", "discrete", "observed", "factor", "deterministic" or "param"
+    shape: tuple[int, ...]
+    plates: tuple[str | None, ...]  # the plate along each axis, if any
+    event_dim: int = 0  # the last axes, whose entries are drawn together
+    scan: int = 0  # 1 if its first axis is the steps of a scan, and −1 if that runs in reverse
+    free_shape: tuple[int, ...] = ()  # a latent's shape when unconstrained
+    prior: str = ""  # a latent's: "drawable", "normalised" (but with no sampler), "masked", "other"
+    location_scale: bool = False  # whether that prior is a fixed one, shifted and scaled
+    support: str = ""  # "real" or "interval" if that is a latent's support, entry by entry
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A model's sites in order, and where each latent lies in the flat vector."""
+
+    sites: tuple[Site, ...]
+    plate_depth: int
+
+    def __getitem__(self, name: str) -> Site:
+        return next(site for site in self.sites if site.name == name)
+
+    def having(self, *roles: str) -> list[Site]:
+        return [site for site in self.sites if site.role in roles]
+
+    @property
+    def dim(self) -> int:
+        return sum(math.prod(site.free_shape) for site in self.having("latent"))
+
+    def split(self, x: Any) -> dict[str, Any]:
+        """Each latent's part of points shaped (..., dim)."""
+        parts, start = {}, 0
+        for site in self.having("latent"):
+            stop = start + math.prod(site.free_shape)
+            parts[site.name] = x[..., start:stop].reshape(x.shape[:-1] + site.free_shape)
+            start = stop
+        return parts
+
+    def pack(self, values: Mapping[str, Any]) -> Any:
+        """The latents' constrained values, side by side along a last axis."""
+        xp: Any = jnp if checks.is_traced(values) else np
+        parts = []
+        for site in self.having("latent"):
+            value = xp.asarray(values[site.name])
+            parts.append(value.reshape(*value.shape[: value.ndim - len(site.shape)], site.size))
+        return xp.concatenate(parts, axis=-1)
+
+    def unpack(self, packed: Any) -> dict[str, Any]:
+        """The inverse of `pack`."""
+        parts, start = {}, 0
+        for site in self.having("latent"):
+            own = packed[..., start : start + site.size]
+            parts[site.name], start = own.reshape(packed.shape[:-1] + site.shape), start + site.size
+        return parts
+
+    def positions(self) -> dict[str, np.ndarray]:
+        """The place in the flat vector of each entry of each latent."""
+        return self.split(np.arange(self.dim))
+
+
+def read_layout(run: Run, *, subsampling: bool = False, predicting: bool = False) -> Layout:
+    """Run the model abstractly, which compiles nothing, and describe its sites.
+
+    `subsampling` admits subsampled plates that hold observations alone. `predicting` admits any
+    discrete site, and data that do not fit their site.
+    """
+    found: list[Layout] = []
+    watch = _Watch(handlers.substitute(run, substitute_fn=placeholder))
+
+    def look() -> None:
+        messages = trace(watch)
+        _check_subsampling(messages, subsampling)
+        described = []
+        for message in messages.values():
+            watch.place = f"at site {message['name']!r}"
+            described += _describe(message, watch.reversed, predicting)
+        frames = [frame for m in messages.values() for frame in m.get("cond_indep_stack", ())]
+        found.append(Layout(tuple(described), max((-frame.dim for frame in frames), default=0)))
+
+    try:
+        jax.eval_shape(look)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(explain("The model", error, watch.place)) from error
+    if not found[0].dim:
+        raise ModelError(
+            "The model has no continuous latent site, so there is nothing to sample. "
+            "Add a numpyro.sample statement without obs=."
+        )
+    return found[0]
+
+
+def prepared(run: Run, key: Any = 0) -> Run:
+    """The model with a seed, and with its data as JAX arrays."""
+    return handlers.seed(_FixedKeys(_DataToJax(run)), key)
+
+
+def trace(run: Run, key: Any = 0) -> dict[str, Message]:
+    """The message of every site, from one run."""
+    with model_lock, handlers.block():
+        return handlers.trace(prepared(run, key)).get_trace()
+
+
+def is_unobserved(message: Message) -> bool:
+    """Whether a message is that of a latent, discrete or not."""
+    return message["type"] == "sample" and not message["is_observed"]
+
+
+def placeholder(message: Message) -> Any:
+    """A value for a continuous latent that needs no draw, since improper priors have none."""
+    if not is_unobserved(message) or message["fn"].support.is_discrete:
+        return None
+    transform = bijection(message)
+    shape = tuple(message["kwargs"]["sample_shape"]) + message["fn"].shape()
+    return transform(jnp.zeros(transform.inverse_shape(shape)))
+
+
+def bijection(message: Message) -> Any:
+    """NumPyro's map from unconstrained space onto a site's support."""
+    try:
+        return biject_to(message["fn"].support)
+    except NotImplementedError:
+        raise ModelError(
+            f"Site {message['name']!r} has the support {message['fn'].support}, onto which no "
+            "unconstrained space maps. Write it in other terms: for a direction, use "
+            "handlers.reparam with ProjectedNormalReparam."
+        ) from None
+
+
+def log_prob(message: Message) -> Array:
+    """A site's term of the log density, entry by entry."""
+    found = message["fn"].log_prob(message["value"])
+    return jnp.asarray(found if message["scale"] is None else message["scale"] * found)
+
+
+def layers(fn: Any) -> list[Any]:
+    """A distribution and those that it wraps, outermost first."""
+    return [fn, *layers(fn.base_dist)] if hasattr(fn, "base_dist") else [fn]
+
+
+def arrays(message: Message) -> dict[str, Array]:
+    """A site's value by name. A deterministic dict or tuple gives each array as "site.key"."""
+    leaves = jax.tree.leaves_with_path(message["value"])
+    return {
+        ".".join([message["name"], *(jax.tree_util.keystr([k], simple=True) for k in path)]): (
+            jnp.asarray(leaf if isinstance(leaf, Array) else checks.to_numpy(leaf))
+        )
+        for path, leaf in leaves
+        if not isinstance(leaf, str)
+    }
+
+
+def entry_name(site: str, index: tuple[int, ...]) -> str:
+    """The label of one entry of a site, such as "theta[3]"."""
+    return f"{site}[{', '.join(map(str, index))}]" if index else site
+
+
+class _DataToJax(handlers.Messenger):
+    """NumPyro checks NumPy data with NumPy, which fails on a support that depends on a latent."""
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "sample" and msg["is_observed"] and not isinstance(msg["value"], Array):
+            if np.ma.isMaskedArray(msg["value"]) and msg["value"].mask.any():
+                raise ModelError(
+                    f"Site {msg['name']!r} observes a masked array, whose mask NumPyro ignores. "
+                    "Drop those rows, or use numpyro.handlers.mask."
+                )
+            msg["value"] = jnp.asarray(checks.to_numpy(msg["value"]))
+        if msg["type"] == "control_flow":  # a scan indexes what it is conditioned on by its counter
+            stack = msg["kwargs"]["substitute_stack"]
+            stack[:] = [(kind, _as_jax(data)) for kind, data in stack]
+
+
+def _as_jax(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return data
+    return {k: jnp.asarray(v) if isinstance(v, np.ndarray) else v for k, v in data.items()}
+
+
+class _FixedKeys(handlers.Messenger):
+    """Give a `param` with a random start the same key in every run, whatever else is drawn."""
+
+    def __enter__(self) -> Any:
+        self.count = 0
+        return super().__enter__()
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "prng_key" and msg["value"] is None and msg["kwargs"]["rng_key"] is None:
+            self.count += 1
+            msg["value"] = jax.random.key(self.count)
+
+
+class _Watch(handlers.Messenger):
+    """Notes how far a run has got, for error messages, and which sites are in reversed scans."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.place, self.backwards = "before its first site", False
+        self.reversed: set[str] = set()
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "control_flow":
+            self.backwards = len(msg["args"]) == 5 and msg["args"][4]
+        elif msg["type"] == "sample":
+            self.place = f"at site {msg['name']!r}"
+            if self.backwards:
+                self.reversed.add(msg["name"])
+
+    def postprocess_message(self, msg: Message) -> None:
+        if msg["type"] in ("sample", "deterministic"):
+            self.place = f"after site {msg['name']!r}"
+
+
+def _check_subsampling(messages: dict[str, Message], allowed: bool) -> None:
+    latents = filter(is_unobserved, messages.values())
+    with_latents = {frame.name for message in latents for frame in message["cond_indep_stack"]}
+    for name, message in messages.items():
+        if message["type"] != "plate" or message["args"][1] in (None, message["args"][0]):
+            continue
+        if name in with_latents or not allowed:
+            raise ModelError(
+                f"Plate {name!r} is subsampled, which makes the density random. "
+                "Remove subsample_size."
+            )
+
+
+def _describe(message: Message, reversed_sites: set[str], predicting: bool) -> list[Site]:
+    name = message["name"]
+    if message["type"] == "param":
+        return [Site(name, "param", (), ())]
+    if message["type"] == "deterministic":
+        return [
+            Site(own, "deterministic", value.shape, _plates(message, value.shape, 0))
+            for own, value in arrays(message).items()
+        ]
+    if message["type"] != "sample":
+        return []
+    fn, shape = message["fn"], jnp.shape(message["value"])
+    scan = 0 if STEP not in message["infer"] else -1 if name in reversed_sites else 1
+    site = Site(name, "latent", shape, _plates(message, shape, fn.event_dim), fn.event_dim, scan)
+    if not predicting:
+        log_prob(message)  # a model can fail as late as this
+    if message["is_observed"]:
+        is_factor = isinstance(layers(fn)[-1], dist.Unit)
+        return [site._replace(role="factor" if is_factor else "observed")]
+    if isinstance(layers(fn)[-1], dist.Delta):
+        raise ModelError(f"Site {name!r} has a Delta prior. Use numpyro.deterministic.")
+    if fn.support.is_discrete:
+        if not fn.has_enumerate_support and not predicting:
+            raise ModelError(
+                f"Site {name!r} is a discrete latent that NumPyro cannot enumerate. "
+                "Observe it, give it a finite support, or sum it out yourself."
+            )
+        return [site._replace(role="discrete")]
+    free_shape = tuple(bijection(message).inverse_shape(shape))
+    prior = _kind_of_prior(message)
+    scalable = prior == "drawable" and isinstance(unwrapped(fn), LOCATION_SCALE + CORRELATED)
+    support = getattr(fn.support, "base_constraint", fn.support)
+    is_interval = isinstance(support, type(constraints.interval(0, 1)))
+    kind = "real" if support is constraints.real else "interval" if is_interval else ""
+    return [
+        site._replace(free_shape=free_shape, prior=prior, location_scale=scalable, support=kind)
+    ]
+
+
+def _plates(message: Message, shape: tuple[int, ...], event_dim: int) -> tuple[str | None, ...]:
+    batch = len(shape) - event_dim
+    frames = {batch + frame.dim: frame for frame in message.get("cond_indep_stack", ())}
+    return tuple(
+        frames[axis].name if axis in frames and frames[axis].size == length else None
+        for axis, length in enumerate(shape)
+    )
+
+
+def _kind_of_prior(message: Message) -> str:
+    wrapped = layers(message["fn"])
+    if message["scale"] is not None or isinstance(wrapped[-1], dist.ImproperUniform):
+        return "other"
+    if any(isinstance(layer, dist.MaskedDistribution) for layer in wrapped):
+        return "masked"
+    try:
+        message["fn"].sample(jax.random.key(0))
+    except Exception:  # a sampler can be missing, or need a package that is not installed
+        ours = all(type(layer).__module__.startswith("numpyro.") for layer in wrapped)
+        return "normalised" if ours else "other"
+    return "drawable"

@@ -1,0 +1,1 @@
+"""What samplers return: draws, the checks on them, their modes and their summaries."""

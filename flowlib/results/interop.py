@@ -1,0 +1,102 @@
+"""A result as ArviZ holds it: `InferenceData` before ArviZ 1, and a `DataTree` since."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from flowlib.models.model import Model
+from flowlib.models.posterior import Posterior
+
+Groups = dict[str, dict[str, np.ndarray]]
+UNDRAWN = ("observed_data", "constant_data")  # the groups with no chain or draw
+
+
+def model_groups(
+    posterior: Posterior, x: np.ndarray, predicted: Mapping[str, np.ndarray], log_likelihood: bool
+) -> Groups:
+    """The groups that need the model itself."""
+    observed = posterior.model.observations()
+    replicated = [site.name for site in posterior.layout.having("observed") if predicted]
+    groups = {
+        "observed_data": observed,
+        "constant_data": _constants(posterior.model, observed),
+        "posterior_predictive": {name: predicted[name] for name in replicated},
+    }
+    if log_likelihood:
+        with jax.enable_x64(True):
+            groups["log_likelihood"] = posterior.in_order(
+                posterior.at(("pointwise",), x)["pointwise"]
+            )
+    return groups
+
+
+def to_arviz(
+    groups: Groups,
+    plates: Mapping[str, Sequence[str | None]],
+    coords: Mapping[str, Any],
+    dims: Mapping[str, Sequence[str]],
+) -> Any:
+    """See `Result.to_arviz`."""
+    import arviz
+    import xarray
+
+    variables = {_legal(name) for values in groups.values() for name in values}
+    if unknown := [name for name in dims if _legal(name) not in variables]:
+        raise ValueError(f"dims names {unknown[0]!r}, which is none of {sorted(variables)}.")
+    sets = {}
+    for group, values in groups.items():
+        lead = [] if group in UNDRAWN else ["chain", "draw"]
+        arrays = {}
+        for name, value in values.items():
+            own = dims.get(name) or dims.get(_legal(name)) or plates.get(name, ())
+            axes = _axes(name, own if group != "sample_stats" else (), value.ndim - len(lead))
+            # A dimension may not share its name with a variable, as a plate can with a site.
+            arrays[_legal(name)] = [*lead, *(a + "_dim" * (a in variables) for a in axes)], value
+        if arrays:
+            sets[group] = xarray.Dataset(arrays, attrs={"inference_library": "flowlib"})
+    sets = _labelled(sets, coords)
+    is_old = arviz.__version__.startswith("0.")
+    return arviz.InferenceData(**sets) if is_old else xarray.DataTree.from_dict(sets)
+
+
+def _axes(name: str, given: Sequence[str | None], count: int) -> list[str]:
+    padded = [*given, *[None] * count][:count]
+    return [_legal(axis or f"{name}_dim_{index}") for index, axis in enumerate(padded)]
+
+
+def _labelled(sets: dict[str, Any], coords: Mapping[str, Any]) -> dict[str, Any]:
+    axes = {str(axis) for data in sets.values() for axis in data.sizes}
+    labels = {}
+    for name, values in coords.items():
+        if (
+            axis := next((a for a in (_legal(name), f"{_legal(name)}_dim") if a in axes), None)
+        ) is None:
+            raise ValueError(f"coords names {name!r}, which is none of {sorted(axes)}.")
+        labels[axis] = values
+    return {
+        group: data.assign_coords({a: labels.get(a, np.arange(n)) for a, n in data.sizes.items()})
+        for group, data in sets.items()
+    }
+
+
+def _constants(model: Model, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The model's numeric arguments, other than the data that it observes."""
+    found = {}
+    for path, value in model.given.named(model.function).values().items():
+        name = ".".join(map(str, path))
+        columns = value.items() if hasattr(value, "columns") else [(None, value)]
+        for column, data in columns:
+            array = np.asarray(data) if hasattr(data, "__array__") or np.isscalar(data) else None
+            array = np.asarray(data) if isinstance(data, list) else array
+            if array is None or array.dtype.kind not in "biuf":
+                continue
+            if not any(np.array_equal(array, seen) for seen in observed.values()):
+                found[name if column is None else f"{name}.{column}"] = array
+    return found
+
+
+def _legal(name: str) -> str:
+    """In netCDF a slash separates groups, and `handlers.scope` puts one in every name."""
+    return name.replace("/", ".")

@@ -1,0 +1,86 @@
+"""Rank-normalised R-hat and effective sample sizes (Vehtari et al. 2021, arXiv:1903.08008).
+
+They agree with ArviZ's, which a test holds them to. They are put together here from NumPyro's
+estimators, since importing ArviZ takes as long as a small run, and BlackJAX's compile anew for
+every shape of draws.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpyro.diagnostics import effective_sample_size, gelman_rubin
+from scipy.special import ndtri
+
+from flowlib.runtime import compute
+
+LEAST_DRAWS = 8  # in a chain, for any diagnostic
+ROUNDING = 1e-13  # an entry that varies by less than this share of itself is constant
+QUANTILES = (0.05, 0.5, 0.95)
+NUMBERS_AT_ONCE = 250_000
+
+
+class Convergence(NamedTuple):
+    """One number for each entry of a site. All three are NaN for a constant entry."""
+
+    r_hat: np.ndarray
+    ess_bulk: np.ndarray
+    ess_tail: np.ndarray
+
+
+def convergence(draws: np.ndarray) -> Convergence:
+    """Diagnostics of draws shaped (chain, draw, ...). They use ranks, so draws may be infinite."""
+    columns = draws.reshape(*draws.shape[:2], -1)
+    out = np.full((3, columns.shape[2]), np.nan)
+    low, high = columns.min((0, 1)).astype(float), columns.max((0, 1)).astype(float)
+    with np.errstate(invalid="ignore"):
+        varying = np.flatnonzero(high - low > ROUNDING * np.minimum(np.abs(low), np.abs(high)))
+    if draws.shape[1] >= LEAST_DRAWS and len(varying):
+        width = max(1, NUMBERS_AT_ONCE // (draws.shape[0] * draws.shape[1]))
+        groups = [varying[start : start + width] for start in range(0, len(varying), width)]
+        found = compute.parallel(lambda group: _diagnose(columns[..., group]), groups)
+        out[:, varying] = np.concatenate(found, axis=1)
+    return Convergence(*out.reshape(3, *draws.shape[2:]))
+
+
+def mean_ess(draws: np.ndarray) -> np.ndarray:
+    """The effective sample size for the mean of draws shaped (chain, draw, ...)."""
+    size = draws.shape[0] * draws.shape[1]
+    with np.errstate(all="ignore"):
+        ess = effective_sample_size(draws.astype(float))
+    # Antithetic chains can drive the estimate past any bound, or below zero.
+    return np.where(ess > 0, np.minimum(ess, size * np.log10(size)), size * np.log10(size))
+
+
+def _diagnose(draws: np.ndarray) -> np.ndarray:
+    half = draws.shape[1] // 2
+    split = np.concatenate([draws[:, :half], draws[:, -half:]]).astype(float)
+    rows = np.ascontiguousarray(split.reshape(-1, split.shape[2]).T)
+    bulk, ordered = _normal_scores(rows)
+    low, middle, high = (ordered[:, int(level * rows.shape[1]), None] for level in QUANTILES)
+
+    def chains(values: np.ndarray) -> np.ndarray:
+        return np.moveaxis(values.reshape(len(rows), *split.shape[:2]), 0, -1)
+
+    with np.errstate(all="ignore"):
+        folded, _ = _normal_scores(np.nan_to_num(np.abs(rows - middle)))
+        r_hat = np.fmax(gelman_rubin(chains(bulk)), gelman_rubin(chains(folded)))
+    tail = np.minimum(mean_ess(chains(rows <= low)), mean_ess(chains(rows <= high)))
+    return np.stack([r_hat, mean_ess(chains(bulk)), tail])
+
+
+def _normal_scores(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The normal quantile of each value's rank in its row, and the sorted rows.
+
+    Ties share their mean rank.
+    """
+    size, order = rows.shape[1], np.argsort(rows, axis=1)
+    ordered = np.take_along_axis(rows, order, axis=1)
+    begins = np.ones(rows.shape, bool)
+    begins[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    firsts = np.flatnonzero(begins)
+    lengths = np.diff(firsts, append=rows.size)
+    by_twice_the_rank = ndtri((np.arange(2 * size) / 2 + 1 - 3 / 8) / (size + 1 / 4))
+    of_ties = by_twice_the_rank[2 * (firsts % size) + lengths - 1]
+    scores = np.empty(rows.shape)
+    np.put_along_axis(scores, order, np.repeat(of_ties, lengths).reshape(rows.shape), axis=1)
+    return scores, ordered

@@ -1,0 +1,241 @@
+"""Reading traced functions, and running them again with some operations replaced."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+# rule(equation, *inputs) gives the equation's outputs as a list.
+Rule = Callable[..., Sequence[Any]]
+Rules = Mapping[str, Rule]
+
+FACTORISATIONS = frozenset({
+    "cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu", "qr",
+    "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve",
+})  # fmt: skip
+CALLS = frozenset({
+    "jit", "pjit", "closed_call", "core_call", "checkpoint", "remat2", "custom_jvp_call",
+    "custom_vjp_call", "custom_vmap_call",
+})  # fmt: skip
+VIEWS = frozenset({"broadcast_in_dim", "iota", "reshape", "squeeze", "convert_element_type"})
+SLICES = frozenset({"dynamic_slice", "slice", "gather"})
+LEAST_COST = 200.0  # what a sampler spends around even the cheapest density
+ASSUMED_TURNS = 50  # of a while loop, whose length cannot be read from its text
+# In multiplications, about what each of these costs on a CPU.
+SLOW_OPERATIONS = dict.fromkeys(("exp", "log", "log1p", "logistic", "tanh", "expm1"), 8)
+SLOW_OPERATIONS |= dict.fromkeys(("sin", "cos", "pow", "atan2", "erf", "erfc", "lgamma"), 30)
+
+
+def inner(equation: Any) -> list[Any]:
+    """The functions that an equation calls, such as the body of a loop."""
+    return [value for value in jax.tree.leaves(equation.params) if hasattr(value, "eqns")]
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for called in inner(equation):
+            yield from equations(called)
+
+
+def primitives(jaxpr: Any) -> set[str]:
+    """The names of all the operations in a function."""
+    return {equation.primitive.name for equation in equations(jaxpr)}
+
+
+def size(equation: Any) -> float:
+    """About how many numbers one plain equation handles."""
+    name = equation.primitive.name
+    inputs, outputs = (
+        [math.prod(getattr(value.aval, "shape", ())) for value in values]
+        for values in (equation.invars, equation.outvars)
+    )
+    if name in VIEWS:
+        return 0
+    if name in SLICES:
+        return outputs[0]
+    if name == "dynamic_update_slice" or name.startswith("scatter"):
+        return max(inputs[1:])
+    if name == "dot_general":
+        (summed, _), _ = equation.params["dimension_numbers"]
+        return outputs[0] * math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+    if name in FACTORISATIONS:
+        return max(inputs) * equation.invars[0].aval.shape[-1] / 3
+    return max(inputs + outputs, default=0)
+
+
+def _arithmetic(steps: Sequence[Any]) -> float:
+    """About how much some equations compute, in multiplications, with their loops unrolled."""
+    total = 0.0
+    for equation in steps:
+        name = equation.primitive.name
+        if called := inner(equation):
+            turns = ASSUMED_TURNS if name == "while" else equation.params.get("length", 1)
+            total += turns * sum(_arithmetic(own.eqns) for own in called)
+        else:
+            total += SLOW_OPERATIONS.get(name, 1) * size(equation)
+    return total
+
+
+def cost(density: Callable[[Any], Any], dim: int) -> float:
+    """About how much arithmetic one point takes. It sets budgets, as a clock cannot."""
+    traced = jax.make_jaxpr(lambda x: density(x))(jax.ShapeDtypeStruct((dim,), float))
+    varying = set(traced.jaxpr.invars)
+    for equation in traced.eqns:
+        if variables(equation.invars) & varying:
+            varying.update(equation.outvars)
+    return LEAST_COST + _arithmetic([e for e in traced.eqns if varying.intersection(e.outvars)])
+
+
+def variables(atoms: Sequence[Any]) -> set[Any]:
+    """Those of these inputs or outputs that are not constants."""
+    return {atom for atom in atoms if not isinstance(atom, core.Literal)}
+
+
+def needed(jaxpr: Any, outputs: Sequence[Any]) -> tuple[list[Any], set[Any]]:
+    """The equations that lead to these outputs, in order, and the variables that they read."""
+    kept, live = [], variables(outputs)
+    for equation in reversed(jaxpr.eqns):
+        if live.intersection(equation.outvars):
+            kept.append(equation)
+            live |= variables(equation.invars)
+    return kept[::-1], live
+
+
+def evaluate(
+    steps: Sequence[Any], known: Mapping[Any, Any], outputs: Sequence[Any], rules: Rules
+) -> list[Any]:
+    """Run equations, given the values of some variables.
+
+    A call that holds an operation with a rule is opened, which drops any custom derivative that it
+    has. So apply rules to a function after differentiating it.
+    """
+    values = dict(known)
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for equation in steps:
+        name, inputs = equation.primitive.name, [read(atom) for atom in equation.invars]
+        if name in rules:
+            results = rules[name](equation, *inputs)
+        elif rules and any(primitives(called) & rules.keys() for called in inner(equation)):
+            results = _open(equation, inputs, rules)
+        else:
+            results = apply(equation, *inputs)
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in outputs]
+
+
+def call(closed: Any, inputs: Sequence[Any], rules: Rules) -> list[Any]:
+    """Run a whole traced function."""
+    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+    return evaluate(jaxpr.eqns, known, jaxpr.outvars, rules)
+
+
+def apply(equation: Any, *inputs: Any, **changes: Any) -> list[Any]:
+    """Run one equation as it is, or with some of its parameters changed."""
+    parameters = equation.primitive.get_bind_params(equation.params | changes)
+    with equation.ctx.manager:
+        results = equation.primitive.bind(*inputs, **parameters)
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
+def rewritten(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
+    """`function`, with each operation that has a rule replaced by that rule."""
+
+    def run(*args: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        return jax.tree.structure(shapes).unflatten(call(closed, jax.tree.leaves(args), rules))
+
+    return run
+
+
+def hoisted(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:
+    """`function` of one argument, with all that does not depend on the argument computed now.
+
+    Data are arguments of compiled code here, so that new data need no compilation. XLA would then
+    repeat their transformations, such as the log-factorials of counts, on every turn of a loop.
+    """
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(example)
+    jaxpr = closed.jaxpr
+    known = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    varying, each_time = set(jaxpr.invars), []
+    for equation in needed(jaxpr, jaxpr.outvars)[0]:
+        if variables(equation.invars) & varying:
+            varying.update(equation.outvars)
+            each_time.append(equation)
+            continue
+        inputs = {atom: known[atom] for atom in variables(equation.invars)}
+        results = evaluate([equation], inputs, equation.outvars, {})
+        known.update(zip(equation.outvars, results, strict=True))
+        if equation.primitive.name in ("broadcast_in_dim", "iota"):
+            each_time.append(equation)  # these are free where they are used, but not when stored
+
+    @jax.jit  # so that it is traced once, however often it is called
+    def run(x: Any) -> Any:
+        given = dict(zip(jaxpr.invars, jax.tree.leaves(x), strict=True))
+        results = evaluate(each_time, known | given, jaxpr.outvars, {})
+        return jax.tree.structure(shapes).unflatten(results)
+
+    return run
+
+
+def loop_parts(equation: Any, inputs: Sequence[Any], rules: Rules) -> tuple[Any, Any, list[Any]]:
+    """The test, the body and the starting state of a while loop."""
+    given = equation.params
+    first, second = given["cond_nconsts"], given["cond_nconsts"] + given["body_nconsts"]
+    return (
+        lambda state: call(given["cond_jaxpr"], [*inputs[:first], *state], rules)[0],
+        lambda state: call(given["body_jaxpr"], [*inputs[first:second], *state], rules),
+        list(inputs[second:]),
+    )
+
+
+def _open(equation: Any, inputs: list[Any], rules: Rules) -> Sequence[Any]:
+    """Run an equation that calls other functions, with the rules applied inside them."""
+    name, given = equation.primitive.name, equation.params
+    if name in CALLS:
+        called = given.get("call_jaxpr") or given.get("jaxpr") or given["call"]
+        return call(called, inputs, rules)
+    if name == "while":
+        return jax.lax.while_loop(*loop_parts(equation, inputs, rules))
+    if name == "cond":
+        branches = [lambda *xs, b=branch: call(b, xs, rules) for branch in given["branches"]]
+        return jax.lax.switch(inputs[0], branches, *inputs[1:])
+    if name == "scan":
+        return _open_scan(equation, inputs, rules)
+    if name == "custom_linear_solve":
+        lengths = given["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        own = inputs[start : start + lengths.solve]
+        return call(given["jaxprs"].solve, [*own, *inputs[sum(lengths) :]], rules)
+    return apply(equation, *inputs)
+
+
+def _open_scan(equation: Any, inputs: list[Any], rules: Rules) -> list[Any]:
+    body = equation.params["jaxpr"]
+
+    def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+        # What is scanned over comes last, and has one more axis outside the body than inside.
+        return sum(a.aval.ndim == b.ndim for a, b in zip(outside, inside, strict=True))
+
+    carried = unstacked(equation.outvars, body.out_avals)
+    shared = unstacked(equation.invars, body.in_avals) - carried
+
+    def step(state: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = call(body, [*inputs[:shared], *state, *row], rules)
+        return results[:carried], results[carried:]
+
+    state, stacked = jax.lax.scan(
+        step,
+        inputs[shared : shared + carried],
+        inputs[shared + carried :],
+        length=equation.params["length"],
+        reverse=equation.params["reverse"],
+    )
+    return [*state, *stacked]

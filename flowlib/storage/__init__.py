@@ -1,0 +1,1 @@
+"""Files: their format, how they are written, and checkpoints."""
