@@ -88,7 +88,7 @@ def main() -> None:
         if options.cost:
             kept[name] = cost(name, options.data)
         else:
-            case = hard.CASES[name]() if name in hard.CASES else models.load(name, options.data)
+            case = hard.CASES[name]() if name in hard.CASES else suites.load(name, options.data)
             seeds = range(1 if options.smoke else options.seeds)
             kept[name] = [score(case, seed, **budget) for seed in seeds]
         stored.write(f"accuracy_{kind}", kept, options.smoke)

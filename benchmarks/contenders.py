@@ -15,7 +15,6 @@ import numpyro
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 
 import flowlib
-from benchmarks import models
 from benchmarks.cases import Case, Draws
 
 PER_CHAIN = 25_000
@@ -60,7 +59,7 @@ def run(
     """Write each stage's draws to a file, and return the clock time at which each was ready."""
     if SAMPLERS[name] in (nuts, neutra_iaf):
         numpyro.set_host_device_count(4)  # so that chains run in parallel, as its docs advise
-    case, stages = models.load(model, Path(data) if data else None), []
+    case, stages = suites.load(model, Path(data) if data else None), []
     begun = time.time()
     for draws, spared in SAMPLERS[name](case, jax.random.key(seed), **SETTINGS[name][setting]):
         stages.append((jax.tree.map(np.asarray, draws), time.time() - spared))

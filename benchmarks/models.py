@@ -17,7 +17,6 @@ from numpyro import sample
 from scipy.special import logsumexp, softmax
 
 import flowlib
-from benchmarks import posteriordb
 from benchmarks.cases import (
     Case,
     Draws,
@@ -309,12 +308,3 @@ BUILT = {
     "banana": banana,
     "varying_slopes": varying_slopes,
 }
-
-
-def load(name: str, data: Path | None) -> Case:
-    """The case of this name. Those of posteriordb need the folder of reference data."""
-    if name in BUILT:
-        return BUILT[name]()
-    if data is None:
-        raise SystemExit(f"{name} needs reference data. Pass --data FOLDER.")
-    return posteriordb.load(name, data)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import densities, models, notebooks, standings, stored, textbook
+from benchmarks import densities, notebooks, standings, stored, textbook
 from benchmarks.cases import Case, Draws
 from benchmarks.contenders import SETTINGS
 from benchmarks.standings import EASY, RIVALS
@@ -29,7 +29,7 @@ def sample(
     sampler: str, model: str, seed: int, data: Path | None, long: bool, setting: str = ""
 ) -> dict:
     """One run's effective draws a second, and its seconds to 400 effective draws."""
-    case, setting = models.load(model, data), setting or next(iter(SETTINGS[sampler]))
+    case, setting = suites.load(model, data), setting or next(iter(SETTINGS[sampler]))
     with tempfile.TemporaryDirectory() as folder:
         file, start = f"{folder}/draws", time.time()
         arguments = sampler, setting, model, str(data) if data else None, seed, file, long

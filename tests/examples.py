@@ -60,3 +60,18 @@ def enumerated(y):
     with numpyro.plate("row", len(y)):
         side = sample("side", dist.Bernoulli(0.3))
         sample("y", dist.Normal(jnp.where(side, mu, -mu), 1), obs=y)
+
+
+def structured():
+    """Exchangeable labels, an angle on its seam and a centred hierarchy."""
+    with numpyro.plate("label", 2):
+        centre = sample("centre", dist.Normal(0, 10))
+    parts = dist.Categorical(np.full(2, 0.5)), dist.Normal(centre, 0.3)
+    with numpyro.plate("row", 6):
+        sample("y", dist.MixtureSameFamily(*parts), obs=np.repeat([-3.0, 3.0], 3))
+    sample(
+        "cosine", dist.Normal(jnp.cos(sample("angle", dist.Uniform(0, 2 * np.pi))), 0.1), obs=1.0
+    )
+    tau = sample("tau", dist.HalfNormal())
+    with numpyro.plate("group", 2):
+        sample("seen", dist.Normal(sample("effect", dist.Normal(0, tau))), obs=np.ones(2))

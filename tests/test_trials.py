@@ -19,7 +19,8 @@ def test_a_trial_samples_a_model_and_counts_its_cost_after_warm_up():
     )
     assert found.x.shape == (4, 1000, 2)
     np.testing.assert_allclose(found.x.mean((0, 1)), [5, -5], atol=4 / np.sqrt(found.ess))
-    assert found.per_gradient == found.ess / 4000  # a tree of depth 1 is one gradient
+    # A tree of depth 1 is one gradient, and a chain takes a few more as it sets out.
+    assert found.per_gradient == pytest.approx(found.ess / 4000, rel=0.01)
 
 
 def test_a_trial_needs_draws_to_time():

@@ -49,9 +49,9 @@ class Flow(Part):
         z, log_det = self.inverse_point(x)
         return normal_log_prob(z) + log_det
 
-    def sample_point(self, key: Array) -> tuple[Array, Array]:
-        """One draw and its log density. Override it where there is a shorter way."""
-        z = jax.random.normal(key, (self.dim,))
+    def sample_point(self, key: Array, noise: Any) -> tuple[Array, Array]:
+        """One draw and its log density, from random numbers of the dtype `noise`."""
+        z = jax.random.normal(key, (self.dim,), noise).astype(float)
         x, log_det = self.forward_point(z)
         return x, normal_log_prob(z) - log_det
 
@@ -113,7 +113,7 @@ class Flow(Part):
 
     def sample_and_log_prob(self, key: Array, n: int) -> tuple[Array, Array]:
         """n draws and their log densities, with no inversion."""
-        return self._draw(sample_point, key, n)
+        return self._draw(_sample_and_log_prob, key, n)
 
     def to_transform(self) -> "Transform":
         """The map as a NumPyro `Transform` of real vectors."""
@@ -130,7 +130,9 @@ class Flow(Part):
     def _draw(self, function: Any, key: Array, n: int) -> Any:
         self.require(inverse=False)
         key, n = checks.key(key), checks.draws("n", n, self.dim)
-        return in_own_precision(self, key, lambda: compute.map_keys(function, self, key, n))
+        # The noise is in the caller's precision, so a key gives the same draws inside `jit`.
+        shared = self, np.zeros((), jnp.result_type(float))
+        return in_own_precision(self, key, lambda: compute.map_keys(function, shared, key, n))
 
     def _map(self, function: Any, points: ArrayLike, *, inverse: bool, width: int = 1) -> Any:
         name = "x" if inverse else "z"
@@ -197,8 +199,9 @@ def log_prob_point(flow: Flow, x: Array) -> Array:
     return jnp.where(jnp.isinf(x).any(), -jnp.inf, flow.log_prob_point(x))
 
 
-def sample_point(flow: Flow, key: Array) -> tuple[Array, Array]:
-    return promote(flow, jnp.zeros((), float))[0].sample_point(key)
+def _sample_and_log_prob(shared: tuple[Flow, Array], key: Array) -> tuple[Array, Array]:
+    flow, noise = shared
+    return promote(flow, jnp.zeros((), float))[0].sample_point(key, noise.dtype)
 
 
 # A log-determinant that is dropped inside the compiled program is never computed.
@@ -210,8 +213,8 @@ def _inverse(flow: Flow, x: Array) -> Array:
     return inverse_point(flow, x)[0]
 
 
-def _sample(flow: Flow, key: Array) -> Array:
-    return sample_point(flow, key)[0]
+def _sample(shared: tuple[Flow, Array], key: Array) -> Array:
+    return _sample_and_log_prob(shared, key)[0]
 
 
 def _forward_and_jacobian(flow: Flow, z: Array) -> tuple[Array, Array]:

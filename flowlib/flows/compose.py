@@ -37,8 +37,8 @@ class Chain(Flow):
         x, log_det = _through([layer.inverse_point for layer in self.layers[:0:-1]], x)
         return self.layers[0].log_prob_point(x) + log_det
 
-    def sample_point(self, key: Array) -> tuple[Array, Array]:
-        x, log_prob = self.layers[0].sample_point(key)
+    def sample_point(self, key: Array, noise: Any) -> tuple[Array, Array]:
+        x, log_prob = self.layers[0].sample_point(key, noise)
         x, log_det = _through([layer.forward_point for layer in self.layers[1:]], x)
         return x, log_prob - log_det
 

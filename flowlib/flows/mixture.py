@@ -38,9 +38,10 @@ class Mixture(Flow):
         z, log_det = jax.vmap(lambda part: part.inverse_point(x))(self.components)
         return logsumexp(log_softmax(self.log_weights) + normal_log_prob(z) + log_det)
 
-    def sample_point(self, key: Array) -> tuple[Array, Array]:
+    def sample_point(self, key: Array, noise: Any) -> tuple[Array, Array]:
         first, second = jax.random.split(key)
-        x, _ = self.component(jax.random.categorical(first, self.log_weights)).sample_point(second)
+        index = jax.random.categorical(first, self.log_weights.astype(noise))
+        x, _ = self.component(index).sample_point(second, noise)
         return x, self.log_prob_point(x)
 
     def inverse_point(self, x: Array) -> tuple[Array, Array]:

@@ -23,7 +23,10 @@ from flowlib.targets.density import Density
 Charts = dict[str, Chart]
 
 MOST_ANGLES = 512  # entries of one site that are tested for being on a circle
-SEAM = 1e-5  # the share of its range by which an entry is inside a bound, in that test
+SEAM, NEAR_SEAM = (
+    1e-5,
+    0.01,
+)  # shares of its range by which an entry is inside a bound, in that test
 CENTRING_ROUNDS = 6
 CENTRING_ITERATIONS = 40
 SETTLED = 0.2  # the change in log precision between two rounds, on average
@@ -140,12 +143,12 @@ def _joins_up(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Which entries of a bounded site have a density that runs on smoothly from its upper bound
     into its lower one; and each entry's lower bound and range."""
-    shares = np.array([SEAM, 3 * SEAM, 0.37, 1 - SEAM])
+    shares = np.array([SEAM, 3 * SEAM, NEAR_SEAM, 0.37, 1 - SEAM])
     flat, count = positions.ravel(), positions.size
     tried = np.tile(x[None, :, None], (len(shares), 1, count, 1))
     tried[:, :, np.arange(count), flat] = np.log(shares / (1 - shares))[:, None, None]
     rows = tried.reshape(-1, x.shape[1])
-    first, second, middle, last = log_joint(evaluator, rows).reshape(tried.shape[:-1])
+    first, second, near, middle, last = log_joint(evaluator, rows).reshape(tried.shape[:-1])
     values = (
         _posterior(evaluator).latents_at(rows)["latents"][name].reshape(*tried.shape[:-1], count)
     )
@@ -154,7 +157,8 @@ def _joins_up(
     low = values[0] - SEAM * period
     across, along = first - last, second - first  # two equal steps, if the ends join
     is_smooth = np.abs(across - along) <= 0.3 * np.abs(along) + 2e-6 * np.abs(middle - first)
-    is_level = np.abs(along) <= 1e-14 * np.abs(first)  # far from any signal, both ends are alike
+    # Far from any signal both ends are alike, and so is all that is near them.
+    is_level = np.abs(near - first) <= 1e-10 * np.abs(first)
     fixed = np.isclose(low, low[0], atol=1e-9).all(0) & np.isclose(period, period[0]).all(0)
     joins = is_smooth.all(0) & ~is_level.all(0) & fixed
     return tuple(array.reshape(positions.shape) for array in (joins, low[0], period[0]))  # type: ignore[return-value]

@@ -16,6 +16,7 @@ from flowlib.inference.meter import Meter
 from flowlib.inference.outcome import new_result
 from flowlib.inference.sampling import sample
 from flowlib.inference.settings import LEAST_BUDGET, USUAL_PARTICLES, Settings
+from flowlib.models import mistakes
 from flowlib.results.result import Result, check_sizes
 from flowlib.runtime import checks, compute
 from flowlib.runtime.progress import gauge
@@ -72,7 +73,7 @@ def infer(
 
     # Far from the mass, overflow is expected and read as zero density.
     with jax.enable_x64(True), np.errstate(all="ignore"), compute.one_blas_thread():
-        with gauge("infer", progress_bar) as report:
+        with gauge("infer", progress_bar) as report, mistakes.naming_sites(target.posterior):
             settings = Settings(*options, init, Meter(limit, report), journal)
             found, explored = explore(keys[0], target, settings)
             target = found.target(target)

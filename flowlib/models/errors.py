@@ -7,6 +7,10 @@ class ModelError(ValueError):
     """A model that flowlib cannot sample, for a reason that the message names."""
 
 
+class NoGradient(ModelError):
+    """A log density with a step that JAX can differentiate in neither mode."""
+
+
 def explain(what: str, error: Exception, where: str) -> str:
     """One line on why a user's function failed."""
     cause = str(error).strip().partition("\n")[0]

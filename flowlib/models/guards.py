@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from flowlib.models.errors import ModelError
+from flowlib.models.errors import NoGradient
 from flowlib.runtime import jaxprs
 
 MAX_TURNS = 2**20  # of any one while loop, unless a sampler has measured how many are needed
-GUARDED = frozenset({"while", "pure_callback"})
+HAZARDS = frozenset({"while", "pure_callback", "custom_vjp_call"})
 
 
 def contained(function: Callable[..., Any], max_turns: Any = MAX_TURNS) -> Callable[..., Any]:
@@ -40,7 +40,7 @@ def differentiable(function: Callable[[Array], Array], x: Array, max_turns: Any)
         known = dict(zip(variables, values, strict=True))
         return jaxprs.evaluate(closed.eqns, known, closed.jaxpr.outvars, {})[0]
 
-    if not _has_hazards(closed):
+    if not jaxprs.primitives(closed) & HAZARDS:
         return plain(*inputs)
 
     @jax.custom_jvp
@@ -65,10 +65,6 @@ def calls_outside_code(jaxpr: Any) -> bool:
     )
 
 
-def _has_hazards(jaxpr: Any) -> bool:
-    return bool(jaxprs.primitives(jaxpr) & (GUARDED | {"custom_vjp_call"}))
-
-
 def _value_and_gradient(
     function: Callable[..., Array], moved: tuple[int, ...], values: Sequence[Any], turns: Any
 ) -> tuple[Array, Any]:
@@ -83,7 +79,7 @@ def _value_and_gradient(
         except (ValueError, TypeError, NotImplementedError) as error:
             errors.append(error)
     cause = str(errors[0]).strip().partition("\n")[0]
-    raise ModelError(
+    raise NoGradient(
         f"The log density has no gradient: {cause} Give that step one with jax.custom_vjp."
     ) from errors[0]
 

@@ -1,8 +1,9 @@
 """Checks that a model means what its author meant, and that flowlib reads it as NumPyro does."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,13 +12,16 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from flowlib.models import labels, sites
-from flowlib.models.errors import ModelError
+from flowlib.models import guards, labels, sites
+from flowlib.models.errors import ModelError, NoGradient
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
 from flowlib.runtime import checks, jaxprs
 
 INDEXING = frozenset({"gather", "dynamic_slice"})
+# A few labels drawn at random are often all alike, which hides any mix-up between them. So the
+# points at which a discrete model is checked are repeated, each time with other labels.
+LABELLINGS = 32
 ROUNDING = 1e-9  # an argument this little outside a function's domain is no mistake
 # The least and the greatest first argument of each function that has no value elsewhere.
 DOMAINS = {
@@ -27,6 +31,19 @@ DOMAINS = {
     "acosh": (1, np.inf),
     "pow": (0, np.inf),
 }
+
+
+@contextlib.contextmanager
+def naming_sites(posterior: Posterior | None) -> Iterator[None]:
+    """If the density turns out to have no gradient, say at which sites."""
+    try:
+        yield
+    except NoGradient as error:
+        if posterior is None:
+            raise
+        uses = posterior.model.reference.downstream("terms", guards.HAZARDS)
+        names = ", ".join(repr(name) for name in uses if uses[name])
+        raise ModelError(f"At site {names}: {error}") from error
 
 
 def check_shapes(model: Model) -> None:
@@ -124,6 +141,8 @@ def _values_and_joint(
     posterior: Posterior, x: np.ndarray, totals: np.ndarray
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The sites at these points, and the log density that NumPyro should give them."""
+    if posterior.layout.having("discrete"):
+        x = np.resize(x, (LABELLINGS, x.shape[1]))
     found = posterior.latents_at(x)
     values, with_labels = _with_labels(posterior.model, found["latents"])
     return values, totals - found["log_det"] if with_labels is None else with_labels
@@ -132,14 +151,14 @@ def _values_and_joint(
 def _with_labels(model: Model, latents: Any) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """These latents with any discrete ones, and the summed density once those are fixed.
 
-    Half of the rows have labels at random, which can be impossible. The others are drawn from the
-    posterior, in which all can be alike, and so hide any mix-up between them.
+    Three rows in four have labels at random, which can be impossible. The others are drawn from
+    the posterior.
     """
     if not model.layout.having("discrete"):
         return latents, None
     rows = len(next(iter(latents.values())))
     seeds = checks.seeds(np.random.default_rng(0), rows)
-    drawn = labels.draw(model, latents, seeds, blindly=np.arange(rows) % 2 == 0)
+    drawn = labels.draw(model, latents, seeds, blindly=np.arange(rows) % 4 > 0)
     return latents | drawn["labels"], drawn["total"]
 
 

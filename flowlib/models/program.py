@@ -75,9 +75,20 @@ class Program(eqx.Module):
 
         `flags` is a tuple like the arguments, with a bool for each array.
         """
+        marked = zip(self.code.jaxpr.invars, jax.tree.leaves(flags), strict=True)
+        return self._reached(wanted, {variable for variable, flag in marked if flag})
+
+    def downstream(self, wanted: str, primitives: frozenset[str]) -> Any:
+        """For each array of a result, whether it is computed with any of these primitives."""
+        sources = set()
+        for equation in self.code.jaxpr.eqns:
+            nested = map(jaxprs.primitives, jaxprs.inner(equation))
+            if {equation.primitive.name}.union(*nested) & primitives:
+                sources.update(equation.outvars)
+        return self._reached(wanted, sources)
+
+    def _reached(self, wanted: str, reached: set[Any]) -> Any:
         jaxpr = self.code.jaxpr
-        marked = zip(jaxpr.invars, jax.tree.leaves(flags), strict=True)
-        reached = {variable for variable, flag in marked if flag}
         for equation in jaxpr.eqns:
             if jaxprs.variables(equation.invars) & reached:
                 reached.update(equation.outvars)

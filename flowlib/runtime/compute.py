@@ -29,7 +29,6 @@ WORTH_A_THREAD = 3e6  # multiplications; for less, starting the threads takes lo
 
 _abandoned: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("abandoned")
 _blas_lock = threading.Lock()
-_blas_users: list[Any] = []
 
 
 def parallel(
@@ -116,18 +115,17 @@ class Pace:
 def one_blas_thread() -> Iterator[None]:
     """Keep NumPy's BLAS to one thread: on small matrices the others only spin on XLA's cores.
 
-    The setting is the whole process's. So the first of any overlapping callers changes it, and the
-    last one to leave restores what the first one found.
+    The setting is the whole process's. So of callers that overlap, only the first changes it and
+    restores it: a later one would restore the value that the first had set.
     """
-    with _blas_lock:
-        _blas_users.append(_blas_users[0] if _blas_users else threadpool_limits(1, "blas"))
-    try:
+    if not _blas_lock.acquire(blocking=False):
         yield
+        return
+    try:
+        with threadpool_limits(1, "blas"):
+            yield
     finally:
-        with _blas_lock:
-            limits = _blas_users.pop()
-            if not _blas_users:
-                limits.restore_original_limits()
+        _blas_lock.release()
 
 
 def spread(tree: T, axis: int = 0) -> T:

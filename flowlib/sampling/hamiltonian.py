@@ -164,7 +164,7 @@ def _sample(
     depth = checks.count("max_tree_depth", depth, most=20)
     accept = checks.number("target_accept_prob", accept, below=1)
     method = "NUTS" if flow is None else "NeuTra"
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), mistakes.naming_sites(target.posterior):
         seen = target if flow is None else pullback(target, flow)
         z = _starting_points(rng, target, flow, num_chains)
         sampler = HamiltonianChains(

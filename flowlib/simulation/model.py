@@ -83,7 +83,8 @@ class ConditionalFlow(Part):
         progress_bar: bool = True,
     ) -> Array:
         """n draws for each observation, shaped (B, n, dim)."""
-        return self._draw(solve.Draw(False), key, n, _read(self, x), tolerance, progress_bar)[0]
+        draw = solve.Draw(jnp.result_type(float))
+        return self._draw(draw, key, n, _read(self, x), tolerance, progress_bar)[0]
 
     def sample_and_log_prob(
         self,
@@ -96,7 +97,7 @@ class ConditionalFlow(Part):
         progress_bar: bool = True,
     ) -> tuple[Array, Array]:
         """Draws (B, n, dim) and their log densities (B, n), from one solve."""
-        draw = solve.Draw(True, bool(hutchinson))
+        draw = solve.Draw(jnp.result_type(float), True, bool(hutchinson))
         return self._draw(draw, key, n, _read(self, x), tolerance, progress_bar)
 
     def log_prob(

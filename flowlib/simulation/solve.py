@@ -57,13 +57,15 @@ def joint(field: Any, t: Array, state: Array, probe: Array | None = None) -> Arr
 class Draw:
     """One draw, and its log density if asked, from one solve."""
 
-    density: bool
+    noise: Any
+    """The dtype of the random numbers, which is the caller's."""
+    density: bool = False
     hutchinson: bool = False
 
     def __call__(self, shared: Shared, row: Row, key: Array) -> tuple[Array, Array]:
         field, outer = _parts(shared, row)
         first, second = jax.random.split(key)
-        state = noise = jax.random.normal(first, (field.dim,), row.theta.dtype)
+        state = noise = jax.random.normal(first, (field.dim,), self.noise).astype(row.theta.dtype)
         if self.density:
             probe = _probe(second, noise) if self.hutchinson else None
             state = jnp.append(noise, normal_log_prob(noise))

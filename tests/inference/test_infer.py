@@ -7,8 +7,7 @@ import pytest
 from scipy import stats
 
 import flowlib
-from benchmarks import cases, hard
-from benchmarks import models as suite
+from benchmarks import cases, hard, suites
 from tests import examples
 
 QUIET = {"progress_bar": False}
@@ -31,7 +30,7 @@ def assert_sound(result, log_evidence):
     "name", ["forty_gaussians", "funnel_10", "false_mode", "double_wells", "sign_ambiguity"]
 )
 def test_modes_and_funnels_get_their_true_weight_and_evidence(name, key):
-    case = suite.load(name, None)
+    case = suites.load(name, None)
     result = flowlib.infer(key, case.model, case.args, **QUIET)
     assert case.judge(pooled(result)) < 1
     assert_sound(result, case.log_evidence())
@@ -115,7 +114,7 @@ def test_walls_heavy_tails_and_wild_scales_in_one_model(key):
 
 
 def test_a_starved_search_says_so(key):
-    case = suite.load("forty_gaussians", None)
+    case = suites.load("forty_gaussians", None)
     result = flowlib.infer(key, case.model, num_particles=16, max_rounds=1, **QUIET)
     assert "little_exploration" in {problem.code for problem in result.problems}
 
@@ -156,7 +155,7 @@ def test_a_posterior_that_piles_up_against_a_wall(key):
 
 
 def test_seeds_that_choose_different_families_share_one_kernel(compilations):
-    case, keys = suite.load("crescent", None), [jax.random.key(seed) for seed in range(3)]
+    case, keys = suites.load("crescent", None), [jax.random.key(seed) for seed in range(3)]
     flowlib.infer(keys[0], case.model, num_samples=100, **QUIET)
     compilations.clear()
     for key in keys[1:]:

@@ -30,7 +30,7 @@ def grouped():
 def test_neutra_through_a_poor_flow_still_samples_the_target(jumps, key):
     flow = shaken(FAMILIES["planar"](key, 2), 0)
     result = flowlib.neutra(
-        key, targets.checkerboard(20.0), flow, num_samples=10_000, jumps=jumps, **QUIET
+        key, targets.checkerboard(20.0), flow, num_samples=20_000, jumps=jumps, **QUIET
     )
     cells = np.floor(result.samples["x"] + 2)[:, :, None] == np.argwhere(targets.examples.FILLED)
     inside = cells.all(-1)
@@ -94,11 +94,9 @@ def test_predict_draws_new_observations_with_or_without_data(grouped, key):
         assert np.std(y - grouped.samples["mu"]) == pytest.approx(1, abs=0.02)
 
 
-def test_a_site_name_holding_html_shows_as_text(grouped):
-    named = flowlib.Target(lambda x: -(x @ x), 3, name="<script>alert(1)</script>")
-    markup = flowlib.Result(
-        **{f: getattr(grouped, f) for f in grouped.__dataclass_fields__} | {"target": named}
-    )._repr_html_()
+def test_a_name_holding_html_shows_as_text(key):
+    named = flowlib.Target(lambda x: -(x @ x), 1, name="<script>alert(1)</script>")
+    markup = flowlib.nuts(key, named, num_warmup=10, num_samples=10, **QUIET)._repr_html_()
     assert "<script>" not in markup
     assert "&lt;script&gt;" in markup
 

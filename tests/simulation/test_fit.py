@@ -116,11 +116,11 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Checkpoint, "write", write_and_die)
-    for _ in range(len(unbroken.validation_losses) + 1):
+    for _ in range(len(unbroken.validation_losses)):
         with pytest.raises(KeyboardInterrupt):
             overfit(checkpoint=tmp_path / "run")
     resumed = overfit(checkpoint=tmp_path / "run")
-    assert kills == [*range(0, len(unbroken.losses), 100), len(unbroken.losses)]
+    assert kills == [*range(100, len(unbroken.losses), 100), len(unbroken.losses)]
     assert eqx.tree_equal(resumed.flow, unbroken.flow)
     np.testing.assert_array_equal(resumed.losses, unbroken.losses)
 

@@ -51,7 +51,9 @@ def result(target):
     """Exact draws of the model, with three marked as divergent."""
     draws = SHIFT + SCALE * np.random.default_rng(0).standard_normal((2, 1000, 3))
     diverging = np.arange(2000).reshape(2, 1000) % 700 == 1
-    return flowlib.Result("nuts", target, None, draws, {"diverging": diverging}, 0, None)
+    described = target or flowlib.Target(lambda x: -x @ x, 3)
+    empty = flowlib.Result.empty(np.random.default_rng(0), "nuts", described, None, 2, 0, None, ())
+    return empty.lengthened(draws, {"diverging": diverging})
 
 
 def _half_line(x):

@@ -1,0 +1,60 @@
+"""The numerical parts of `infer` that need no compiled kernel."""
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import optimize, stats
+
+from flowlib.inference.climbing import climb
+from flowlib.inference.evidence import bridge
+from flowlib.inference.meter import Meter, OutOfBudget
+
+
+@pytest.fixture
+def rng():
+    with np.errstate(all="ignore"):
+        yield np.random.default_rng(0)
+
+
+def test_climbs_follow_a_curved_valley_to_its_top(rng):
+    def objective(x):
+        return -optimize.rosen(x.T), -np.array([optimize.rosen_der(row) for row in x])
+
+    ends = climb(objective, rng.uniform(-2, 2, (20, 2)), np.full((20, 2), 0.1))
+    assert ends.converged.all()
+    assert ends.x == approx(1, abs=0.02)
+
+
+def test_the_units_of_the_coordinates_do_not_matter_to_a_climb(rng):
+    widths = np.array([1e-6, 1, 1e6])
+
+    def objective(x):
+        return -np.sum((x / widths - 3) ** 2, axis=1) / 2, -(x / widths - 3) / widths
+
+    ends = climb(objective, rng.uniform(-2, 2, (10, 3)), np.full((10, 3), 0.1))
+    assert ends.x / widths == approx(3, abs=0.02)
+
+
+@pytest.mark.parametrize("spread", [0.5, 2.0])
+def test_the_bridge_and_its_error_are_right_whichever_tails_are_heavier(spread, rng):
+    def log_weight(x):
+        return 7 + stats.norm.logpdf(x) - stats.norm.logpdf(x, 0.5, spread)
+
+    runs = [
+        bridge(log_weight(rng.normal(0.5, spread, 2000)), log_weight(rng.normal(size=(4, 500))))
+        for _ in range(100)
+    ]
+    scores = np.array([(estimate - 7) / error for estimate, error in runs])
+    assert scores.mean() == approx(0, abs=0.3)
+    assert scores.std() == approx(1, abs=0.25)
+
+
+def test_a_stage_may_spend_its_share_of_the_budget_and_no_more():
+    reports = []
+    meter = Meter(1000, lambda *report: reports.append(report))
+    with meter.stage("climbing", 0.3):
+        meter.expect(500)
+        meter.spend(250)
+        with pytest.raises(OutOfBudget):
+            meter.require(51)
+    assert reports == [("climbing", 250, 500)]
