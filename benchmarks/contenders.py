@@ -15,6 +15,7 @@ import numpyro
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 
 import flowlib
+from benchmarks import suites
 from benchmarks.cases import Case, Draws
 
 PER_CHAIN = 25_000
@@ -123,6 +124,7 @@ def nutpie_flow(
     )  # fmt: skip
     while not sampler.inspect()["posterior"]["x"].size:
         if time.time() - start > TUNING:
+            sampler.abort()
             return
         time.sleep(2)
     yield Stage({})

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import densities, notebooks, standings, stored, textbook
+from benchmarks import densities, notebooks, standings, stored, suites, textbook
 from benchmarks.cases import Case, Draws
 from benchmarks.contenders import SETTINGS
 from benchmarks.standings import EASY, RIVALS

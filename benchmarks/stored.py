@@ -52,8 +52,6 @@ def report(figures: dict[str, Any]) -> None:
     usage = resource.getrusage(resource.RUSAGE_SELF)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     print(json.dumps(figures | {"gigabytes": peak, "cpu": time.process_time()}, default=float))
-    sys.stdout.flush()
-    os._exit(0)  # a peer that was given up may still have threads at work
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

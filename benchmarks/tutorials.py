@@ -95,7 +95,7 @@ def exponential_smoothing(rng):
             seen = sample("y", dist.Normal(level + trend, noise))
             return gain * seen + (1 - gain) * (level + trend), None
 
-        with handlers.condition(data={"y": y}):
+        with handlers.condition(data={"y": jnp.asarray(y)}):
             scan(step, sample("start", dist.Normal(0, 3)), None, length=len(y))
 
     return model

@@ -1,7 +1,8 @@
 """The third stage of `infer`: move points with the kernel, refit the flow to them, and repeat.
 
 A crowd of short chains weighs modes and shapes a curved flow. Where there is no crowd, a few chains
-run through windows that grow, as in Stan, and the flow is linear.
+run through windows that grow, as in Stan, and the flow is linear. They also take over from a crowd
+that no flow can be fitted to.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from flowlib.fitting.regression import low_rank
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.parts import Part
 from flowlib.inference import fitting, moving, windows
@@ -20,6 +22,7 @@ from flowlib.inference.exploration import Exploration
 from flowlib.inference.fitting import Start
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.settings import Settings
+from flowlib.inference.symmetry import Symmetry
 from flowlib.runtime import checks
 from flowlib.sampling.kernel import Moves
 from flowlib.sampling.weights import neglected_share
@@ -34,6 +37,8 @@ GOOD_JUMPS = 0.55  # a rate of acceptance that no refit would much improve on
 GREAT_JUMPS = 0.7  # the same for the first fit, whose draws are the fewest
 USEFUL_JUMPS = 0.25  # above which jumps do most of the mixing, and trees can be short
 POOR_JUMPS = 0.15  # below which one round with no gain is not yet the end
+USELESS_JUMPS = 0.02  # below which a curved flow only gets in the way of the trees
+MOST_CHAINS = 8  # that take over from a crowd, which must have no more maxima than this
 NEGLECTED = 0.005  # the share of the mass that a good flow may seldom reach
 BETTER = 1.2  # the factor by which a round must beat the best so far, to count as a gain
 RISING = 0.03  # nats of evidence gained in a round, as the crowd finds more mass down a neck
@@ -56,6 +61,19 @@ class Tuned(Part):
     log_evidence: float
     neglected: float = 1.0
     """The share of the mass that jumps seldom reach."""
+    in_crowd: bool = False
+    confined: bool = True
+    """Whether points keep to one symmetric copy. Jumps need that, but it cuts long trees short."""
+
+    def region(self, symmetry: Symmetry) -> Symmetry:
+        return symmetry if self.confined else Symmetry.none(0)
+
+    def far_apart(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        """Points from different components first, so that R-hat shows if chains cannot cross."""
+        x = rng.permutation(self.x)
+        _, first = np.unique(self.proposal.log_terms(x).argmax(0), return_index=True)
+        order = np.concatenate([np.sort(first), np.setdiff1d(np.arange(len(x)), first)])
+        return x[np.resize(order, n)]
 
 
 class Round(Part):
@@ -87,14 +105,32 @@ def adapt(
     rng, meter = checks.generator(key), settings.meter
     evaluator, before = found.evaluator(target, meter), meter.spent
     rounds: list[Round] = []
-    best = [Tuned(start.proposal, found.step_size, 0.0, start.x, start.log_evidence)]
+    in_crowd = found.particles is not None
+    best = [Tuned(start.proposal, found.step_size, 0.0, start.x, start.log_evidence, 1.0, in_crowd)]
     with meter.stage("adapting", ADAPTATION_SHARE):
         try:
-            run = _with_chains if found.particles is None else _with_crowd
-            finished = run(rng, evaluator, found, settings, best, rounds)
+            if in_crowd:
+                finished = _with_crowd(rng, evaluator, found, settings, best, rounds)
+            if in_crowd and _is_useless(best[-1], found):
+                best.append(settings.once(rng, lambda rng: _as_chains(rng, evaluator, best[-1])))
+            if not best[-1].in_crowd:
+                finished = _with_chains(rng, evaluator, found, settings, best, rounds)
         except OutOfBudget:
             return best[-1], Adapted(meter.spent - before, tuple(rounds), True, True)
     return best[-1], Adapted(meter.spent - before, tuple(rounds), not finished, False)
+
+
+def _is_useless(tuned: Tuned, found: Exploration) -> bool:
+    return tuned.jump_rate < USELESS_JUMPS and len(found.maxima) <= MOST_CHAINS
+
+
+def _as_chains(rng: np.random.Generator, evaluator: Evaluator, crowd: Tuned) -> Tuned:
+    """A few of the crowd, with a diagonal flow."""
+    flow = low_rank.fit_diagonal(crowd.x, evaluator.gradients(crowd.x)[1])
+    x = crowd.far_apart(rng, MOST_CHAINS)
+    return dataclasses.replace(
+        crowd, proposal=windows.standard(flow), x=x, in_crowd=False, confined=False
+    )
 
 
 def _with_crowd(
@@ -125,7 +161,9 @@ def _with_crowd(
         is_good = (
             now.jump_rate > (GOOD_JUMPS if index else GREAT_JUMPS) and now.neglected < NEGLECTED
         )
-        if (is_good and record.settled) or stale >= (1 if now.jump_rate > POOR_JUMPS else 2):
+        is_stale = stale >= (1 if now.jump_rate > POOR_JUMPS else 2)
+        is_hopeless = index >= 2 and _is_useless(best[-1], found)
+        if (is_good and record.settled) or is_stale or is_hopeless:
             return True
     return False
 
@@ -162,7 +200,8 @@ def _crowd_round(
     settled = not is_rising and not _has_drifted(old.x, x)
     rate = float(info.jump_acceptance_rate[:, -KEPT:].mean())
     log_evidence = estimate if error < 1 else old.log_evidence
-    new = Tuned(proposal, moved.step_size, rate, x, log_evidence, neglected_share(info.proposed))
+    neglected = neglected_share(info.proposed)
+    new = Tuned(proposal, moved.step_size, rate, x, log_evidence, neglected, in_crowd=True)
     return new, moved.x[:, -KEPT:], _round(rng, new, moved, settled)
 
 
@@ -188,27 +227,29 @@ def _with_chains(
         if finished and index + 1 >= LEAST_WINDOWS:
             break
 
-    def last(rng: np.random.Generator) -> tuple[Tuned, Round]:
-        now = best[-1]
-        moves = Moves(jumps=1, swaps=int(len(now.proposal.weights) > 1), adapt=True)
-        moved = moving.move(
-            rng, evaluator, found.symmetry, now.proposal, moves, now.step_size, now.x, LAST_WINDOW
-        )
-        rate = float(moved.info.jump_acceptance_rate.mean())
-        new = Tuned(
-            now.proposal,
-            moved.step_size,
-            rate,
-            moved.x[:, -1],
-            now.log_evidence,
-            neglected_share(moved.info.proposed),
-        )
-        return new, _round(rng, new, moved, not _is_rising(moved.info.lp))
-
-    now, record = settings.once(rng, last)
+    now, record = settings.once(rng, lambda rng: _last_window(rng, evaluator, found, best[-1]))
     best.append(now)
     rounds.append(record)
     return finished
+
+
+def _last_window(
+    rng: np.random.Generator, evaluator: Evaluator, found: Exploration, old: Tuned
+) -> tuple[Tuned, Round]:
+    """Tune the step size to the final flow."""
+    moves = Moves(jumps=1, swaps=int(len(old.proposal.weights) > 1), adapt=True)
+    region = old.region(found.symmetry)
+    moved = moving.move(
+        rng, evaluator, region, old.proposal, moves, old.step_size, old.x, LAST_WINDOW
+    )
+    new = dataclasses.replace(
+        old,
+        step_size=moved.step_size,
+        jump_rate=float(moved.info.jump_acceptance_rate.mean()),
+        x=moved.x[:, -1],
+        neglected=neglected_share(moved.info.proposed),
+    )
+    return new, _round(rng, new, moved, not _is_rising(moved.info.lp))
 
 
 def _window(
@@ -223,9 +264,8 @@ def _window(
     steps, longest = WINDOWS[min(index, len(WINDOWS) - 1)]
     # With several modes each chain keeps to its own, so that all of them are fitted.
     moves = Moves(jumps=int(len(old.proposal.weights) == 1), max_leapfrogs=longest, adapt=True)
-    moved = moving.move(
-        rng, evaluator, found.symmetry, old.proposal, moves, old.step_size, old.x, steps
-    )
+    region = old.region(found.symmetry)
+    moved = moving.move(rng, evaluator, region, old.proposal, moves, old.step_size, old.x, steps)
     slopes = evaluator.gradients(np.concatenate(moved.x))[1].reshape(moved.x.shape)
     window = latest = windows.Window(moved.x, moved.info.lp, slopes)
     if history is not None:
@@ -238,11 +278,9 @@ def _window(
     if len(proposal.weights) == 1:
         kept = kept[np.argsort(-moved.info.lp[kept, -1])[: moving.CPU_LANES]]
     kept = np.resize(kept, max(len(kept), moving.CPU_LANES))
-    new = Tuned(proposal, moved.step_size, rate, moved.x[kept, -1], old.log_evidence)
-    record = _round(
-        rng, dataclasses.replace(new, proposal=old.proposal), moved, not _is_rising(window.log_p)
-    )
-    return new, tuple(array[kept] for array in latest), record
+    ran = dataclasses.replace(old, step_size=moved.step_size, jump_rate=rate, x=moved.x[kept, -1])
+    record = _round(rng, ran, moved, not _is_rising(window.log_p))
+    return dataclasses.replace(ran, proposal=proposal), tuple(a[kept] for a in latest), record
 
 
 def _round(rng: np.random.Generator, tuned: Tuned, moved: moving.Moved, settled: bool) -> Round:

@@ -156,7 +156,7 @@ def _lost_mass(found: Exploration, log_evidence: float, error: float) -> Iterato
 def _unsettled(
     target: Target, found: Exploration, chains: Chains, x: np.ndarray, adapted: Any
 ) -> Iterator[Problem]:
-    if found.particles is None or not adapted.rounds or x.shape[1] < LEAST_DRAWS:
+    if not chains.tuned.in_crowd or not adapted.rounds or x.shape[1] < LEAST_DRAWS:
         return
     scores = disagreement(x[:, :: max(1, x.shape[1] // COMPARED_DRAWS)], chains.tuned.x)
     if scores.max() > -ndtri(FALSE_ALARMS / (2 * len(LEVELS) * len(scores))):

@@ -79,6 +79,8 @@ def with_draws(
 
     log_evidence, error = bridge(sampler.chains.proposed, result.stats["log_weight"])
     log_evidence += math.log(result.copies)
+    if result.copies > 1 and not sampler.chains.tuned.confined:
+        error = np.inf  # nothing says how many of the copies the flow and the chains have reached
     whole = Drawn((folded or result).unconstrained, result.stats)
     evidence = log_evidence, error
     problems = diagnosis.diagnose(target, found, sampler.chains, whole, evidence, result.stages)

@@ -10,7 +10,7 @@ from jax import Array
 
 from flowlib.flows.parts import Part
 from flowlib.inference import moving
-from flowlib.inference.adaptation import NEGLECTED, USEFUL_JUMPS, Tuned
+from flowlib.inference.adaptation import NEGLECTED, USEFUL_JUMPS, USELESS_JUMPS, Tuned
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.exploration import Exploration
 from flowlib.inference.meter import OutOfBudget
@@ -36,8 +36,12 @@ TREE_PERIOD = 4  # where jumps do the mixing, and trees only reach what the flow
 SHORT_TREE = 16  # states, in that case
 SWAPS = 2
 MOST_HALVINGS = 2  # of the step size, while trees diverge
-MOST_WORK = 600  # gradients for each draw that is kept, past which there is no more thinning
+# Gradients for each draw that is kept, past which there is no more thinning: if the checks already
+# pass, and if they fail on a cheap density and on a costly one.
+AMPLE_WORK, MOST_WORK = 100, (4000, 600)
 HOPELESS = 1.25  # the least factor by which doubling the thinning must raise the effective draws
+# The checks are made on the sites, whose figures differ a little from those of the coordinates.
+R_HAT_MARGIN, ESS_MARGIN = 0.001, 1.1
 MOST_CHECKED = 400  # coordinates, the slowest, by which thinning is decided
 MOST_JUDGED = 4000  # draws of each chain
 
@@ -80,23 +84,19 @@ def sample(
     """
     rng, meter, wanted = checks.generator(key), settings.meter, settings.num_samples
     evaluator, before = found.evaluator(target, meter), meter.spent
-    starts = _far_apart(rng, tuned, settings.num_chains)
+    starts = tuned.far_apart(rng, settings.num_chains)
     state = Chains(tuned, choose_moves(tuned, found), starts, 1, np.zeros(0))
     with meter.stage("sampling", 1):
         state, drawn, halvings = _first_block(rng, evaluator, found, state, settings)
         state, drawn = draw(rng, evaluator, found, state, drawn, wanted, settings)
         last_ess = 0.0
         while drawn.x.shape[1] == wanted >= LEAST_DRAWS:
-            ess, is_enough = _mixing(drawn, evaluator.cost)
-            work = (meter.spent - before) / settings.num_draws
-            if (
-                is_enough
-                or ess < HOPELESS * last_ess
-                or 2 * work > MOST_WORK
-                or meter.left < meter.spent - before
-            ):
+            spent = meter.spent - before
+            ess, most_work = _mixing(drawn, evaluator.cost)
+            is_affordable = 2 * spent <= most_work * settings.num_draws and spent <= meter.left
+            if not is_affordable or ess < HOPELESS * last_ess:
                 break
-            meter.expect(meter.spent - before)
+            meter.expect(spent)
             state, drawn = draw(rng, evaluator, found, state, drawn, 2 * wanted, settings)
             if drawn.x.shape[1] < 2 * wanted:
                 drawn = jax.tree.map(lambda array: array[:, :wanted], drawn)
@@ -109,17 +109,17 @@ def sample(
 
 def choose_moves(tuned: Tuned, found: Exploration) -> Moves:
     """As many jumps as it takes for one to be accepted, and trees for whatever they cannot do."""
-    in_crowd, rate = found.particles is not None, min(tuned.jump_rate, 0.99)
+    rate = min(tuned.jump_rate, 0.99)
     is_useful = rate > USEFUL_JUMPS
     is_enough = is_useful and tuned.neglected < NEGLECTED
     needed = math.log(STANDING[found.cost > CHEAP]) / math.log1p(-max(rate, 1e-9))
     return Moves(
-        jumps=int(min(math.ceil(needed), MOST_JUMPS)) if rate > 0.02 else 1,
+        jumps=int(min(math.ceil(needed), MOST_JUMPS)) if rate > USELESS_JUMPS else 1,
         swaps=SWAPS * int(len(tuned.proposal.weights) > 1 and not is_useful),
         tree_period=TREE_PERIOD if is_enough else 1,
         max_leapfrogs=SHORT_TREE if is_useful else 2**moving.DEPTH,
         heavy_share=moving.HEAVY_SHARE,
-        short_share=moving.SHORT_SHARE * in_crowd,
+        short_share=moving.SHORT_SHARE * tuned.in_crowd,
     )
 
 
@@ -169,9 +169,10 @@ def _block(
     rng: np.random.Generator, evaluator: Evaluator, found: Exploration, state: Chains, size: int
 ) -> tuple[Chains, np.ndarray, dict[str, np.ndarray]]:
     proposal, step_size = state.tuned.proposal, state.tuned.step_size
+    region = state.tuned.region(found.symmetry)
     try:
         moved = moving.move(
-            rng, evaluator, found.symmetry, proposal, state.moves, step_size, state.x,
+            rng, evaluator, region, proposal, state.moves, step_size, state.x,
             size * state.thinning,
         )  # fmt: skip
     except OutOfBudget:
@@ -182,7 +183,10 @@ def _block(
         components = proposal.log_terms(np.concatenate(drawn.x)).argmax(0).reshape(components.shape)
     proposed = np.append(state.proposed, moved.info.proposed)[:MOST_PROPOSED]
     state = dataclasses.replace(state, x=moved.x[:, -1], proposed=proposed)
-    return state, drawn.x, drawn.stats | {"component": components}
+    x = drawn.x
+    if not state.tuned.confined:
+        x = found.symmetry.fold(evaluator.target, np.concatenate(x)).reshape(x.shape)
+    return state, x, drawn.stats | {"component": components}
 
 
 def _first_block(
@@ -221,8 +225,8 @@ def _thinned(drawn: Drawn, period: int) -> Drawn:
     return Drawn(drawn.x[:, period - 1 :: period].copy(), stats)
 
 
-def _mixing(drawn: Drawn, cost: float) -> tuple[float, bool]:
-    """The least effective draws of any coordinate, and whether the chains have mixed enough."""
+def _mixing(drawn: Drawn, cost: float) -> tuple[float, int]:
+    """The least effective draws of any coordinate, and the work for each draw that more is worth."""
     x = drawn.x[:, :MOST_JUDGED]
     if x.shape[2] > MOST_CHECKED:  # those whose means over stretches of the chains vary most
         stretches = x[:, : x.shape[1] // 8 * 8].reshape(8 * len(x), -1, x.shape[2])
@@ -232,15 +236,7 @@ def _mixing(drawn: Drawn, cost: float) -> tuple[float, bool]:
     ess = float(np.nan_to_num(np.fmin(found.ess_bulk, 2 * found.ess_tail)).min())
     # With few draws the checks cannot be passed, and only the rate of mixing matters.
     can_pass = count >= 4 * MIN_ESS
-    agree = (
-        not can_pass or np.nanmax(found.r_hat, initial=1) < r_hat_limit(drawn.x.shape[2]) - 0.001
-    )
-    return ess, bool(agree and ess >= max(WANTED[cost > CHEAP] * count, 1.1 * MIN_ESS * can_pass))
-
-
-def _far_apart(rng: np.random.Generator, tuned: Tuned, n: int) -> np.ndarray:
-    """Points from different components first, so that R-hat shows if chains cannot cross."""
-    x = rng.permutation(tuned.x)
-    _, first = np.unique(tuned.proposal.log_terms(x).argmax(0), return_index=True)
-    order = np.concatenate([np.sort(first), np.setdiff1d(np.arange(len(x)), first)])
-    return x[np.resize(order, n)]
+    agree = np.nanmax(found.r_hat, initial=1) < r_hat_limit(drawn.x.shape[2]) - R_HAT_MARGIN
+    if can_pass and not (agree and ess >= ESS_MARGIN * MIN_ESS):
+        return ess, MOST_WORK[cost > CHEAP]
+    return ess, AMPLE_WORK if ess < WANTED[cost > CHEAP] * count else 0
