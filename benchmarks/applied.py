@@ -39,7 +39,7 @@ def _half_t(freedom, scale) -> dist.Distribution:
     return dist.FoldedDistribution(dist.StudentT(freedom, 0.0, scale))
 
 
-def one_comp(data):
+def one_comp(data, most_steps=np.inf):
     k_a, k_m, v_m, sigma = (
         sample(name, dist.HalfCauchy(1)) for name in ("k_a", "K_m", "V_m", "sigma")
     )
@@ -48,7 +48,8 @@ def one_comp(data):
         dose = data["D"] * k_a * jnp.exp(-k_a * t)
         return (dose - v_m * level / (k_m + level)) / data["V"]
 
-    levels = odeint(change, 0.0, np.append(0.0, data["times"]), k_a, k_m, v_m, **TOLERANCES)
+    times = np.append(0.0, data["times"])
+    levels = odeint(change, 0.0, times, k_a, k_m, v_m, mxstep=most_steps, **TOLERANCES)
     sample("C_hat", dist.LogNormal(jnp.log(levels[1:]), sigma), obs=data["C_hat"])
 
 

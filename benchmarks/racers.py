@@ -4,6 +4,7 @@ The peers work in float64 on NumPyro's own density, as `infer` does, and import 
 but what the cases need.
 """
 
+import functools
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ from benchmarks.cases import Case, Draws
 
 CHAINS, DRAWS, WARMUP = 4, 1000, 1000
 LIVE_POINTS = 2000  # nautilus's default
+# As in NumPyro's own ODE example. With no limit, which is what `infer` is given, peers hang.
+SOLVER_STEPS = 1000
 RESAMPLED = 4000
 DENSITIES_PER_GRADIENT = 3
 
@@ -40,7 +43,12 @@ def run(racer: str, name: str, data: str | None, seed: int, effort: float, file:
     """Write the draws to a file, and return the clock time at which they were ready."""
     if racer == "nuts":
         numpyro.set_host_device_count(CHAINS)  # so that chains run in parallel, as its docs advise
+    if racer.startswith("nutpie"):  # it waits for every gradient, so this only saves time
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+    numpyro.enable_validation(racer == "infer")  # or a peer's first random point can raise
     case = suites.load(name, Path(data) if data else None)
+    if racer != "infer" and name in ("one_comp", "sir"):
+        case.model = functools.partial(case.model, most_steps=SOLVER_STEPS)
     numpyro.enable_x64(racer != "infer")
     finish = RACERS[racer](case, seed, effort)
     draws, ready = jax.tree.map(np.asarray, finish.draws), time.time()
@@ -81,12 +89,17 @@ def nutpie_diagonal(case: Case, seed: int, effort: float, **options: Any) -> Fin
         jax.random.key(seed), case.model, model_args=case.args
     )
     start, unpack = ravel_pytree(state.z)
-    gradient, calls = jax.jit(jax.value_and_grad(lambda x: -potential(unpack(x)))), [0]
+    calls = [0]
+
+    @jax.jit
+    def packed(x: Any) -> Any:
+        value, slope = jax.value_and_grad(lambda x: -potential(unpack(x)))(x)
+        return jnp.append(slope, value)
 
     def log_density(x: np.ndarray) -> tuple[float, np.ndarray]:
         calls[0] += 1
-        value, slope = gradient(x)
-        return float(value), np.asarray(slope)
+        both = np.asarray(packed(x))
+        return float(both[-1]), both[:-1]
 
     compiled = from_pyfunc(
         len(start), lambda: log_density, lambda *seeds: lambda x: {"x": np.array(x)},

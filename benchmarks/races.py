@@ -22,8 +22,9 @@ from benchmarks import stored, suites
 from benchmarks.suites import SUITES
 from flowlib.results.statistics import convergence
 
-LIMIT = 400  # seconds before a run is given up
+LIMIT = 300  # seconds before a run is given up
 WANTED = 400
+MOST_EFFORT = 4  # times the default, after which a run is not tried again
 CLOSE = 1.5  # times the best peer's seconds
 CHAINS = ("nuts", "nutpie_diagonal", "nutpie_low_rank")
 NESTED = ("nautilus", "jaxns")
@@ -59,9 +60,9 @@ def race(racer: str, name: str, data: Path | None, seed: int) -> dict:
     """The first attempt that is right, or else the last that there was time for."""
     run = attempt(racer, name, data, seed, 1)
     while run["outcome"] in ("wrong", "too few draws"):
-        factor = 2 if racer in NESTED else 1.3 * WANTED / run["ess"]
+        factor = 2 if racer in NESTED or run["ess"] > WANTED else 1.3 * WANTED / run["ess"]
         # Warm-up is about half of a first run, and does not grow.
-        if factor < 1 or run["seconds"] * (1 + factor) / 2 > LIMIT:
+        if run["effort"] >= MOST_EFFORT or run["seconds"] * (1 + factor) / 2 > LIMIT:
             break
         run = attempt(racer, name, data, seed, factor * run["effort"])
     return run

@@ -14,26 +14,9 @@ from numpyro import plate, sample
 
 from benchmarks import truths
 from benchmarks.cases import Case, gridded, log_normal, quadrature
+from flowlib.targets.models import radial_velocity
 
 TURN = 2 * np.pi
-
-
-def _radial_velocity(t, period, size, eccentricity, angle, phase):
-    """The sum of Keplerian orbits, with Kepler's equation solved by Newton's method."""
-    mean = TURN * t[:, None] / period + phase
-
-    def improved(anomaly):
-        error = anomaly - eccentricity * jnp.sin(anomaly) - mean
-        return anomaly - error / (1 - eccentricity * jnp.cos(anomaly))
-
-    anomaly = mean + 0.85 * eccentricity * jnp.sign(jnp.sin(mean))
-    for _ in range(4):
-        anomaly = improved(anomaly)
-    anomaly = improved(jax.lax.stop_gradient(anomaly))  # one step gives the exact derivative
-    radius = 1 - eccentricity * jnp.cos(anomaly)
-    across = (jnp.cos(anomaly) - eccentricity) / radius + eccentricity
-    along = jnp.sqrt(1 - eccentricity**2) * jnp.sin(anomaly) / radius
-    return jnp.sum(size * (across * jnp.cos(angle) - along * jnp.sin(angle)), -1)
 
 
 def planets(name: str, periods: list[float]) -> Case:
@@ -45,7 +28,7 @@ def planets(name: str, periods: list[float]) -> Case:
         "angle": np.array([1.0, 4]), "phase": np.array([2, 0.5]),
     }  # fmt: skip
     with jax.enable_x64(True):
-        signal = np.asarray(_radial_velocity(t, *orbits.values()))
+        signal = np.asarray(radial_velocity(t, *orbits.values()))
     y = signal + 1 + rng.normal(0, np.hypot(error, 1.0))
 
     def model(first_angle=0.0, first_phase=0.0):
@@ -55,7 +38,7 @@ def planets(name: str, periods: list[float]) -> Case:
             angle = sample("angle", dist.Uniform(first_angle, first_angle + TURN))
             phase = sample("phase", dist.Uniform(first_phase, first_phase + TURN))
         offset, jitter = sample("offset", dist.Normal(0, 10)), sample("jitter", dist.HalfNormal(5))
-        mean = offset + _radial_velocity(t, period, size, e, angle, phase)
+        mean = offset + radial_velocity(t, period, size, e, angle, phase)
         with plate("night", len(t)):
             sample("y", dist.Normal(mean, jnp.hypot(error, jitter)), obs=y)
 

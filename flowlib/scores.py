@@ -16,7 +16,7 @@ from flowlib.targets.base import Target, check_target, pull
 from flowlib.targets.density import Density
 from flowlib.targets.examples import FILLED
 
-FOUND = 0.005  # the share of the draws above which a cell or a mode counts as found
+FOUND = 0.25  # of its exact share of the draws, that a cell or a mode needs to count as found
 
 
 class Estimate(NamedTuple):
@@ -35,7 +35,7 @@ class BoardScore(NamedTuple):
     """Its standard error, which allows for autocorrelation if the draws came in chains."""
     exact_mass: float
     cells_found: int
-    """How many of the 8 filled cells hold over 0.5% of the draws."""
+    """How many of the 8 filled cells hold at least a quarter of their exact share."""
     total_variation: float
     """Half the summed gaps between shares and exact masses, over the squares and the outside."""
 
@@ -55,7 +55,7 @@ def board(x: ArrayLike, sharpness: float | None, *, bins: int = 4) -> BoardScore
         float(hits.mean()),
         float(hits.std() / np.sqrt(size)),
         float(cell_masses(sharpness)[FILLED].sum()),
-        int((cell_shares(points)[FILLED] > FOUND).sum()),
+        int((cell_shares(points)[FILLED] >= FOUND * cell_masses(sharpness)[FILLED]).sum()),
         float(np.abs(gaps).sum() + abs(gaps.sum())) / 2,
     )
 

@@ -1,6 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 #
+# [tool.marimo.display]
+# theme = "system"
+#
 # [tool.marimo.opengraph]
 # title = "1. Flow matching on a checkerboard"
 # description = "Train a velocity field that carries a normal distribution onto a checkerboard, and see what it does to HMC's gradient."
@@ -53,13 +56,16 @@ def _(mo):
     import flowlib
     from flowlib import cache, flows, plots, scores, targets
     from flowlib.cache import cached
-    from flowlib.widgets import GradientViewer
+    from flowlib.widgets import GradientViewer, choices, films
 
     cache.keep_compilations()
+    plots.NOTEBOOK_STYLE
     return (
         GradientViewer,
         cache,
         cached,
+        choices,
+        films,
         flowlib,
         flows,
         jax,
@@ -71,20 +77,9 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    sharpness = mo.ui.dropdown(
-        {
-            "hard edges": None,
-            "s = 40": 40.0,
-            "s = 20": 20.0,
-            "s = 10": 10.0,
-            "s = 5": 5.0,
-            "s = 2": 2.0,
-        },
-        value="hard edges",
-        allow_select_none=False,
-        label="Sharpness",
-    )
+def _(choices):
+    _boards = {"hard edges": None} | {f"s = {_s}": float(_s) for _s in (40, 20, 10, 5, 2)}
+    sharpness = choices.menu("sharpness", _boards, None, "Sharpness")
     sharpness
     return (sharpness,)
 
@@ -101,10 +96,9 @@ def _(jax, mo, np, sharpness, targets):
 def _(board, plots, truth):
     plots.row(
         [
-            plots.density(board, "The target's density"),
-            plots.draws(truth, "truth", "Exact draws", board=True),
-        ],
-        least=140,
+            plots.density(board, "The target's density", large=True),
+            plots.draws(truth, "truth", "Exact draws", board=True, large=True),
+        ]
     )
 
 
@@ -131,7 +125,7 @@ def _(mo):
 
 @app.cell(hide_code=True)
 def _(np, plots, truth):
-    base = np.random.default_rng(0).standard_normal((3000, 2), np.float32)
+    base = np.random.default_rng(0).standard_normal((4000, 2), np.float32)
     _t = np.linspace(0, 1, 41)[:, None]
     _straight = (1 - _t) * base[:30, None] + _t * truth[:30, None]
     plots.paths(
@@ -153,21 +147,24 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    steps = mo.ui.slider(
-        steps=[250, 1000, 2500, 5000, 10_000, 15_000],
-        value=5000,
-        label="Steps",
-        show_value=True,
-        debounce=True,
-    )
-    depth = mo.ui.dropdown([2, 3, 4], value=4, label="Hidden layers")
-    width = mo.ui.dropdown([32, 48, 64, 128], value=48, label="Width")
-    batch = mo.ui.dropdown([256, 512, 1024], value=512, label="Batch")
-    rate = mo.ui.dropdown([0.001, 0.005, 0.03], value=0.03, label="Learning rate")
-    seed = mo.ui.dropdown(list(range(10)), value=0, label="Seed")
-    mo.hstack([steps, depth, width, batch, rate, seed], justify="start", wrap=True, gap=1)
+def _(choices):
+    steps = choices.slider("steps", [250, 1000, 2500, 5000, 10_000, 15_000], 5000, "Steps")
+    depth = choices.menu("depth", [2, 3, 4], 4, "Hidden layers")
+    width = choices.menu("width", [32, 48, 64, 128], 48, "Width")
+    batch = choices.menu("batch", [256, 512, 1024], 512, "Batch")
+    rate = choices.menu("rate", [0.001, 0.005, 0.03], 0.03, "Learning rate")
+    seed = choices.menu("seed", range(10), 0, "Seed")
+    choices.row(steps, depth, width, batch, rate, seed)
     return batch, depth, rate, seed, steps, width
+
+
+@app.cell(hide_code=True)
+def _(seed, sharpness, steps):
+    _board = (
+        "the hard board" if sharpness.value is None else f"the board at s = {sharpness.value:g}"
+    )
+    setting = f"{_board}, {steps.value:,} steps, seed {seed.value}"
+    return (setting,)
 
 
 @app.cell(hide_code=True)
@@ -216,20 +213,19 @@ def _(cached, flow, jax, mo, scores, sharpness):
 
 
 @app.cell(hide_code=True)
-def _(base, drawn, mo, plots, score, scores, sharpness, truth):
+def _(base, drawn, mo, plots, score, scores, setting, sharpness, truth):
     _floor = scores.board(truth[: len(drawn)], sharpness.value, bins=16)
     mo.vstack(
         [
             plots.row(
                 [
-                    plots.draws(base, "truth", "Base", labels=("z₁", "z₂")),
-                    plots.draws(drawn, "flow matching", "Flow", board=True),
-                    plots.draws(truth, "truth", "Truth", board=True),
-                ],
-                least=140,
+                    plots.draws(base, "truth", "Base", labels=("z₁", "z₂"), large=True),
+                    plots.draws(drawn, "flow matching", "Flow", board=True, large=True),
+                    plots.draws(truth, "truth", "Truth", board=True, large=True),
+                ]
             ),
             mo.md(
-                f"The flow puts **{score.mass:.1%}** of its draws on the filled cells, where the target has {score.exact_mass:.1%}, and finds {score.cells_found} of the 8. "
+                f"The flow puts **{score.mass:.1%}** of its draws on the filled cells, where the target has {score.exact_mass:.1%}, and finds {score.cells_found} of the 8 ({setting}). "
                 f"Its total variation, the share of the mass that is in the wrong square of a 16 × 16 grid, is **{score.total_variation:.3f}**. As many exact draws score {_floor.total_variation:.3f}, by chance alone. "
                 "A continuous map cannot tear the plane, so some mass always lies between the cells."
             ),
@@ -242,59 +238,32 @@ def _(mo):
     mo.md(r"""
     ## The paths through time
 
-    Move the slider to follow the points from the base to the board. Unlike the training lines, two paths are never at one place at one time.
+    Play or scrub to follow the points from the base to the board. Unlike the training lines, two paths are never at one place at one time.
     """)
 
 
 @app.cell(hide_code=True)
-def _(base, cached, flow, flows, mo):
-    paths = cached(flows.trajectories)(flow, base)  # shaped (point, time, coordinate)
+def _(base, cached, flow, flows, mo, np):
+    _times = np.linspace(0, 1, 41)
+    paths = cached(flows.trajectories)(flow, base, _times)  # shaped (point, time, coordinate)
+    # The flow ends by scaling to the units of its data. Here that too is spread over the time.
+    paths = paths + (1 - _times[:, None]) * (base - paths[:, 0])[:, None]
     mo.show_code()
     return (paths,)
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    time = mo.ui.slider(
-        steps=[_step / 20 for _step in range(21)],
-        value=0.8,
-        label="Time t",
-        show_value=True,
-        debounce=True,
-    )
-    time
-    return (time,)
-
-
-@app.cell(hide_code=True)
-def _(mo, paths, plots, scores, time):
-    _now = paths[:, round(time.value * (paths.shape[1] - 1))]
-    _start, _middle, _end = (
-        scores.board(paths[:, _at], None).mass for _at in (0, paths.shape[1] // 2, -1)
-    )
+def _(films, mo, np, paths, scores, setting):
+    filled = [scores.board(_points, None).mass for _points in paths.swapaxes(0, 1)]
+    _captions = [
+        f"At t = {_time:.2f}, {_share:.0%} of the {len(paths):,} points are on filled cells."
+        for _time, _share in zip(np.linspace(0, 1, len(filled)), filled, strict=True)
+    ]
     mo.vstack(
         [
-            plots.row(
-                [
-                    plots.paths(
-                        paths,
-                        "flow matching",
-                        f"Points at t = {time.value:g}",
-                        "Trails start at the rings.",
-                        until=time.value,
-                    ),
-                    plots.velocities(
-                        paths[:300],
-                        "flow matching",
-                        "Their velocities",
-                        "An arrow is the move in a tenth of the time.",
-                        at=time.value,
-                    ),
-                ]
-            ),
+            films.through_time(paths, "flow matching", _captions),
             mo.md(
-                f"At t = {time.value:g}, **{scores.board(_now, None).mass:.0%}** of the points are on filled cells. "
-                f"That share is {_start:.0%} at the start, {_middle:.0%} half-way and {_end:.0%} at the end."
+                f"The share on filled cells is {filled[0]:.0%} in the base, {filled[len(filled) // 2]:.0%} half-way and **{filled[-1]:.0%}** at the end ({setting})."
             ),
         ]
     )
@@ -316,27 +285,15 @@ def _(mo):
     - $\nabla_z \log \lvert\det J\rvert$ points toward where the flow **expands volume**, since there a patch of $z$ covers more of $x$.
     - Their **sum** is what HMC feels in $z$. With a perfect flow it is $-z$, a gentle pull to the origin.
 
-    A hard board has no gradient to show, so the viewer uses a soft one. Look for the thin seams in $z$ that the flow stretches over the empty cells: there the two forces are large and nearly opposed.
+    Look for the thin seams in $z$ that the flow stretches over the empty cells: there the two forces are large and nearly opposed.
     """)
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    softness = mo.ui.slider(
-        steps=[2, 5, 10, 20, 40],
-        value=20,
-        label="Sharpness in the viewer",
-        show_value=True,
-        debounce=True,
-    )
-    softness
-    return (softness,)
-
-
-@app.cell(hide_code=True)
-def _(GradientViewer, flow, softness, targets):
-    viewer = GradientViewer(targets.checkerboard(softness.value), flow)
-    viewer
+def _(GradientViewer, flow, mo, sharpness, targets):
+    _hard = "A hard board has no gradient to show, so this is the board at s = 20."
+    viewer = GradientViewer(targets.checkerboard(sharpness.value or 20.0), flow, remember="board")
+    mo.vstack([viewer, mo.md(_hard if sharpness.value is None else "")])
 
 
 @app.cell(hide_code=True)

@@ -1,6 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 #
+# [tool.marimo.display]
+# theme = "system"
+#
 # [tool.marimo.opengraph]
 # title = "3. Which flow keeps both crescents?"
 # description = "Six flow families fitted to a double crescent over several seeds, then a flow that you build layer by layer."
@@ -52,13 +55,15 @@ def _(mo):
     from flowlib import cache, flows, plots, scores, targets
     from flowlib.cache import cached
     from flowlib.fitting.sweep import sweep
-    from flowlib.widgets import GradientViewer
+    from flowlib.widgets import GradientViewer, choices, films
 
     cache.keep_compilations()
+    plots.NOTEBOOK_STYLE
     return (
         GradientViewer,
         cached,
-        flowlib,
+        choices,
+        films,
         flows,
         jax,
         np,
@@ -75,7 +80,7 @@ def _(mo, np, plots, targets):
     log_z = float(crescent.log_normalizer)
     mo.vstack(
         [
-            plots.density(crescent, "The double crescent", extent=3.5),
+            plots.density(crescent, "The double crescent", extent=3.5, large=True),
             mo.md(
                 f"Its normaliser is known, log Z = {log_z:.4f}, so adding that to the loss gives the KL divergence itself, and not only a bound. "
                 f"A perfect fit scores 0. A perfect fit to just one crescent scores log 2 = {np.log(2):.2f}."
@@ -140,31 +145,25 @@ def _(mo):
     mo.md(r"""
     ## One fit
 
-    Pick a family and a depth, and try a few seeds. The first row of controls also sets the comparison in the next section.
+    Pick a family and a depth, and try a few seeds. The first row of controls also sets the comparison in the next section, where seed 1 is the first picture of a strip.
     """)
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    steps = mo.ui.slider(
-        steps=[100, 500, 1000, 2000, 4000, 8000],
-        value=2000,
-        label="Steps",
-        show_value=True,
-        debounce=True,
-    )
-    particles = mo.ui.dropdown([16, 32, 64], value=32, label="Draws a step")
-    rate = mo.ui.dropdown([0.002, 0.005, 0.01], value=0.01, label="Learning rate")
-    mo.hstack([steps, particles, rate], justify="start", wrap=True, gap=1)
+def _(choices):
+    steps = choices.slider("steps", [100, 500, 1000, 2000, 4000, 8000], 2000, "Steps")
+    particles = choices.menu("particles", [16, 32, 64], 32, "Draws a step")
+    rate = choices.menu("rate", [0.002, 0.005, 0.01], 0.01, "Learning rate")
+    choices.row(steps, particles, rate)
     return particles, rate, steps
 
 
 @app.cell(hide_code=True)
-def _(DEPTHS, mo):
-    family = mo.ui.dropdown(list(DEPTHS), value="BNAF", label="Family")
-    depth = mo.ui.dropdown([1, 2, 4, 8, 16, 32], value=2, label="Depth K")
-    seed = mo.ui.dropdown(list(range(10)), value=0, label="Seed")
-    mo.hstack([family, depth, seed], justify="start", wrap=True, gap=1)
+def _(DEPTHS, choices):
+    family = choices.menu("family", list(DEPTHS), "BNAF", "Family")
+    depth = choices.menu("depth", [1, 2, 4, 8, 16, 32], 2, "Depth K")
+    seed = choices.menu("seed", range(1, 11), 1, "Seed")
+    choices.row(family, depth, seed)
     return depth, family, seed
 
 
@@ -179,39 +178,32 @@ def _(particles, rate, steps):
 
 
 @app.cell(hide_code=True)
-def _(
-    build,
-    cached,
-    crescent,
-    depth,
-    family,
-    flowlib,
-    jax,
-    mo,
-    seed,
-    training,
-):
-    _key = jax.random.key(seed.value)
-    _start = build(_key, (family.value, depth.value))
-    try:
-        fit = cached(flowlib.fit_variational)(_key, crescent, _start, **training)
-    except flowlib.TrainingDiverged as _error:
-        mo.stop(True, mo.callout(str(_error), kind="warn"))
+def _(build, cached, crescent, depth, family, jax, mo, seed, sweep, training):
+    # sweep calls flowlib.fit_variational(key, crescent, build(key, setting), **training).
+    _setting = (family.value, depth.value)
+    (one,) = cached(sweep)(
+        jax.random.key(0),
+        crescent,
+        build,
+        [_setting],
+        first_seed=seed.value - 1,
+        num_seeds=1,
+        **training,
+    )[_setting]
     mo.show_code()
-    return (fit,)
+    return (one,)
 
 
 @app.cell(hide_code=True)
-def _(cached, crescent, depth, family, fit, jax, log_z, mo, plots, scores):
-    _loss, _draws = cached(scores.negative_elbo)(jax.random.key(100), crescent, fit.flow)
-    kl = _loss.value + log_z
+def _(depth, family, log_z, mo, one, plots, scores, seed):
+    mo.stop(one.fit is None, mo.callout("This fit diverged. Lower the learning rate.", kind="warn"))
+    fit, kl = one.fit, one.loss + log_z
+    _name = f"{family.value}, K = {depth.value}, seed {seed.value}"
     mo.vstack(
         [
             plots.row(
                 [
-                    plots.draws(
-                        _draws, family.value, f"{family.value}, K = {depth.value}", extent=3.5
-                    ),
+                    plots.draws(one.draws, family.value, _name, extent=3.5, large=True),
                     plots.losses(
                         {"fit": (family.value, fit.losses + log_z)},
                         "Training",
@@ -220,24 +212,25 @@ def _(cached, crescent, depth, family, fit, jax, log_z, mo, plots, scores):
                 ]
             ),
             mo.md(
-                f"With {fit.flow.num_params:,} parameters, this flow is **{kl:.3f}** ± {_loss.error:.3f} nats from the target. "
-                f"It has {(_draws[:, 0] < 0).mean():.0%} of its draws on the left, so it **{'keeps both modes' if scores.keeps_both_modes(_draws) else 'has lost a mode'}**: "
+                f"After {len(fit.losses):,} steps with {one.num_params:,} parameters, this flow is **{kl:.2f}** nats from the target. "
+                f"It has {(one.draws[:, 0] < 0).mean():.0%} of its draws on the left, so it **{'keeps both modes' if scores.keeps_both_modes(one.draws) else 'has lost a mode'}**: "
                 "we ask for at least a quarter on each side."
             ),
         ]
     )
+    return (fit,)
 
 
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    Drag the point to see this flow as HMC would. In $x$ the arrow is the target's **score**, $\nabla_x \log \tilde p$. In $z$, with $J = \partial x / \partial z$, the arrows are that score **pulled back**, $J^\top \nabla_x \log \tilde p$; the pull toward where the flow **expands volume**, $\nabla_z \log \lvert\det J\rvert$; and their **sum**, which is $-z$ wherever the fit is perfect. Cross the gap between the crescents in $x$, and see how little $z$ moves.
+    Drag the point to see this flow as HMC would. In $x$ the arrow is the target's **score**, $\nabla_x \log \tilde p$. In $z$, with $J = \partial x / \partial z$, the arrows are that score **pulled back**, $J^\top \nabla_x \log \tilde p$; the pull toward where the flow **expands volume**, $\nabla_z \log \lvert\det J\rvert$; and their **sum**, which is $-z$ wherever the fit is perfect. Drag $x$ across the gap between the crescents, and watch $z$.
     """)
 
 
 @app.cell(hide_code=True)
 def _(GradientViewer, crescent, fit):
-    viewer = GradientViewer(crescent, fit.flow)
+    viewer = GradientViewer(crescent, fit.flow, remember="crescent")
     viewer
 
 
@@ -251,10 +244,10 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(DEPTHS, mo):
-    families = mo.ui.multiselect(list(DEPTHS), value=list(DEPTHS), label="Families")
-    seeds = mo.ui.dropdown([5, 10, 20], value=5, label="Seeds")
-    mo.hstack([families, seeds], justify="start", wrap=True, gap=1)
+def _(DEPTHS, choices):
+    families = choices.several("families", list(DEPTHS), list(DEPTHS), "Families")
+    seeds = choices.menu("seeds", [5, 10, 20], 5, "Seeds")
+    choices.row(families, seeds)
     return families, seeds
 
 
@@ -317,9 +310,9 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(by_family, cached, log_z, names, plots, runs):
+def _(by_family, log_z, names, plots, runs):
     plots.row(
-        cached(plots.losses)(
+        plots.losses(
             {
                 f"K = {s[1]}": (name, [run.fit.losses + log_z for run in runs[s] if run.fit])
                 for s in own
@@ -333,7 +326,7 @@ def _(by_family, cached, log_z, names, plots, runs):
 
 
 @app.cell(hide_code=True)
-def _(kept, kls, mo, names, np, plots, runs, sizes):
+def _(kept, kls, mo, names, np, plots, runs, sizes, training):
     _ranked = sorted(runs, key=lambda setting: np.median(kls[setting]))
     mo.vstack(
         [
@@ -348,7 +341,10 @@ def _(kept, kls, mo, names, np, plots, runs, sizes):
                         "worst KL": f"{kls[setting].max():.3f}",
                     }
                     for setting in runs
-                ]
+                ],
+                "{num_steps:,} steps of {num_particles} draws, at a rate of {learning_rate}".format(
+                    **training
+                ),
             ),
             mo.md(
                 f"By median KL the best is **{names[_ranked[0]]}**, at {np.median(kls[_ranked[0]]):.3f}, and the worst is {names[_ranked[-1]]}, at {np.median(kls[_ranked[-1]]):.3f}. "
@@ -389,61 +385,54 @@ def _(mo):
     mo.md(r"""
     ## Build a flow, layer by layer
 
-    Now set the parameters yourself. Each row below is one layer, and each picture shows what the layers so far have done to a square grid and to normal draws. Where the grid opens up, the density falls. The angle turns a planar layer, and `swap` exchanges the coordinates, so that a coupling can act on the other.
+    Now set the parameters yourself. Each row below is one layer, and the film shows what each in turn does to a square grid and to normal draws. Where the grid opens up, the density falls. `swap` exchanges the coordinates, so that a coupling can act on the other.
 
     The first two layers are a start on the crescent: a radial layer blows a hole in the middle, and a planar layer pulls left from right. How low can you bring the KL divergence?
     """)
 
 
 @app.cell(hide_code=True)
-def _(mo):
+def _(choices, mo):
+    # Each control stands alone. Of changes to one mo.ui.array that wait behind a long fit, marimo
+    # keeps only the last.
+    changes, _count = mo.state(0)
+
+    def _changed(_):
+        _count(lambda count: count + 1)
+
     _kinds = ["nothing", "planar", "radial", "coupling", "swap", "scale"]
-    recipe = mo.ui.array(
-        [
-            mo.ui.dictionary(
-                {
-                    "kind": mo.ui.dropdown(_kinds, value=_kind, label=f"Layer {_index + 1}"),
-                    "strength": mo.ui.slider(
-                        steps=[_n / 10 for _n in range(1, 21)],
-                        value=_strength,
-                        label="strength",
-                        show_value=True,
-                        debounce=True,
-                    ),
-                    "angle": mo.ui.slider(
-                        steps=list(range(0, 180, 15)),
-                        value=0,
-                        label="angle",
-                        show_value=True,
-                        debounce=True,
-                    ),
-                }
-            )
-            for _index, (_kind, _strength) in enumerate(
-                [
-                    ("radial", 1.0),
-                    ("planar", 0.8),
-                    ("scale", 0.7),
-                    ("nothing", 1.0),
-                    ("nothing", 1.0),
-                ]
-            )
-        ]
-    )
+    _start = [("radial", 1.0), ("planar", 0.8), ("scale", 0.7), ("nothing", 1.0), ("nothing", 1.0)]
+    rows = [
+        {
+            "kind": choices.menu(f"layer{_n}", _kinds, _kind, f"Layer {_n}", _changed),
+            "strength": choices.slider(
+                f"strength{_n}", [_k / 10 for _k in range(1, 21)], _strength, "strength", _changed
+            ),
+            "angle": choices.slider(f"angle{_n}", range(0, 180, 15), 0, "angle", _changed),
+        }
+        for _n, (_kind, _strength) in enumerate(_start, 1)
+    ]
+    return changes, rows
+
+
+@app.cell(hide_code=True)
+def _(changes, choices, mo, rows):
+    changes()
+    recipe = [{_name: _control.value for _name, _control in _row.items()} for _row in rows]
+    _used = {"nothing": 1, "swap": 1, "planar": 3}  # how many of a row's controls each kind reads
     mo.vstack(
-        [mo.hstack(list(_row.values()), justify="start", wrap=True, gap=1) for _row in recipe],
-        gap=1,
+        [choices.row(*[*_row.values()][: _used.get(_row["kind"].value, 2)]) for _row in rows], gap=1
     )
     return (recipe,)
 
 
 @app.cell(hide_code=True)
-def _(built, chosen, crescent, jax, layers, mo, plots, scores):
+def _(built, chosen, crescent, films, jax, layers, mo, scores):
     built_kl = scores.kl_divergence(jax.random.key(100), crescent, built)
     mo.vstack(
         [
-            plots.warps(
-                layers, [f"{index + 1}. After {row['kind']}" for index, row in enumerate(chosen)]
+            films.layer_by_layer(
+                layers, [f"Layer {n}: {row['kind']}" for n, row in chosen.items()]
             ),
             mo.md(
                 f"Your flow is **{built_kl.value:.2f}** ± {built_kl.error:.2f} nats from the crescent. "
@@ -461,15 +450,18 @@ def _(flows, mo, np, recipe):
             return flows.Planar(u=strength * direction, w=3 * direction, b=0.0)
         if kind == "radial":
             return flows.Radial(z0=[0.0, 0.0], alpha=0.2, beta=strength)
-        if kind == "coupling":  # x₂ moves by x₁ + u tanh(w x₁ + b)
+        if kind == "coupling":  # x₂ moves by strength × tanh(2 x₁)
             model = flows.FlowModel(2, [flows.AdditiveCoupling(flows.Planar, permute=False)])
-            return model.compile(params=[-strength, 2.0, 0.0])
+            # A planar coupling also adds x₁ itself, which a second one takes off again.
+            flip = flows.Affine([0.0, 0.0], [-1.0, 1.0])
+            shift, shear = (model.compile(params=[u, 2.0, 0.0]) for u in (strength, 0.0))
+            return flows.Chain([shift, flip, shear, flip])
         if kind == "swap":
             return flows.Permutation([1, 0])
         return flows.Affine([0.0, 0.0], strength)
 
-    chosen = [row for row in recipe.value if row["kind"] != "nothing"]
-    layers = [layer(**row) for row in chosen]
+    chosen = {n: row for n, row in enumerate(recipe, 1) if row["kind"] != "nothing"}
+    layers = [layer(**row) for row in chosen.values()]
     built = flows.Chain(layers or [flows.Affine([0.0, 0.0], 1.0)])
     mo.show_code()
     return built, chosen, layers

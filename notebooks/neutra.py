@@ -1,6 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 #
+# [tool.marimo.display]
+# theme = "system"
+#
 # [tool.marimo.opengraph]
 # title = "2. NeuTra: HMC through a flow"
 # description = "Run NUTS on a flow's pullback, avoid the mistake that looks like success, and see when a flow helps and when it cannot."
@@ -61,6 +64,7 @@ def _(mo):
     from flowlib.widgets import GradientViewer
 
     cache.keep_compilations()
+    plots.NOTEBOOK_STYLE
     return (
         GradientViewer,
         TransformReparam,

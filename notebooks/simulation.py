@@ -1,6 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 #
+# [tool.marimo.display]
+# theme = "system"
+#
 # [tool.marimo.opengraph]
 # title = "5. Posteriors from simulations"
 # description = "No likelihood? Train once on simulations, get the posterior of any observation, and check that it can be trusted."
@@ -55,6 +58,7 @@ def _(mo):
     from flowlib.simulation import tasks
 
     cache.keep_compilations()
+    plots.NOTEBOOK_STYLE
     return cache, cached, calibration, flowlib, jax, np, plots, tasks
 
 

@@ -1,6 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 #
+# [tool.marimo.display]
+# theme = "system"
+#
 # [tool.marimo.opengraph]
 # title = "4. Sample your own model"
 # description = "Plain NUTS beside flowlib.infer, on models with several modes or a funnel, or on a model that you write."
@@ -43,8 +46,6 @@ def _(mo):
         print(_advice, file=sys.stderr)
         mo.stop(True, mo.callout(mo.md(_advice), kind="danger"))
 
-    import inspect
-
     import jax
     import jax.numpy as jnp
     import numpy as np
@@ -56,15 +57,18 @@ def _(mo):
     from flowlib.cache import timed
     from flowlib.plots import pairs
     from flowlib.targets.models import EXAMPLES
-    from flowlib.widgets import GradientViewer
+    from flowlib.widgets import GradientViewer, choices, downloads, films
 
     cache.keep_compilations()
+    plots.NOTEBOOK_STYLE
     return (
         EXAMPLES,
         GradientViewer,
+        choices,
         dist,
+        downloads,
+        films,
         flowlib,
-        inspect,
         jax,
         jnp,
         np,
@@ -78,55 +82,54 @@ def _(mo):
 @app.cell
 def _(dist, jnp, np, numpyro):
     # ------------------------------- YOUR MODEL -------------------------------
-    # Edit the model and its arguments, and set use_my_model to True.
-    use_my_model = False
-
-    def my_model(y):
-        """A quantity that is measured only through its square."""
-        amplitude = numpyro.sample("amplitude", dist.Normal(0.5, 2))
+    # Replace the model and its arguments, and run this cell. Everything below follows.
+    def my_model(day, y):
+        """A star is measured at nearly the same hour each night, so its frequency has aliases."""
+        frequency = numpyro.sample("frequency", dist.Uniform(0, 2.5))
+        phase = numpyro.sample("phase", dist.Uniform(-jnp.pi, jnp.pi))
         noise = numpyro.sample("noise", dist.HalfNormal(1))
-        with numpyro.plate("row", len(y)):
-            numpyro.sample("y", dist.Normal(jnp.square(amplitude), noise), obs=y)
+        wave = jnp.sin(2 * jnp.pi * frequency * day + phase)
+        with numpyro.plate("night", len(day)):
+            numpyro.sample("brightness", dist.Normal(wave, noise), obs=y)
 
-    my_args = (np.array([3.8, 4.4, 4.1, 3.6, 4.3, 3.9]),)
-    return my_args, my_model, use_my_model
+    _rng = np.random.default_rng(0)
+    _day = np.arange(24) + _rng.normal(0, 0.015, 24)
+    my_args = (_day, np.sin(2 * np.pi * 0.2 * _day + 0.5) + _rng.normal(0, 0.4, 24))
+    return my_args, my_model
 
 
 @app.cell(hide_code=True)
-def _(EXAMPLES, mo, use_my_model):
-    choice = mo.ui.dropdown(
-        [*EXAMPLES, "Your model"],
-        value="Your model" if use_my_model else next(iter(EXAMPLES)),
-        label="Model",
-    )
-    seed = mo.ui.slider(
-        steps=list(range(10)), value=0, label="Seed", debounce=True, show_value=True
-    )
-    mo.hstack([choice, seed], justify="start", wrap=True)
+def _():
+    versions = []  # of your model, in this session
+    return (versions,)
+
+
+@app.cell(hide_code=True)
+def _(EXAMPLES, choices, my_args, my_model, versions):
+    versions.append((my_model, my_args))
+    if len(versions) > 1:  # it has been edited, so it is the one to show
+        choices.remember("model", "Your model")
+    del versions[:-1]
+    choice = choices.menu("model", ["Your model", *EXAMPLES], "Your model", "Model")
+    seed = choices.menu("seed", range(10), 0, "Seed")
+    choices.row(choice, seed)
     return choice, seed
 
 
 @app.cell(hide_code=True)
-def _(EXAMPLES, choice, inspect, mo, my_args, my_model, plots):
-    if choice.value in EXAMPLES:
-        _example = EXAMPLES[choice.value]
-        model, model_args = _example.model, _example.args
-        _figure, _axes = plots.panel(*_example.labels, height=2.0)
-        _axes.plot(*_example.points, "o", color=plots.colour("truth"), markersize=4)
-        _shown = mo.vstack(
-            [
-                mo.md(_example.story),
-                plots.show(_figure, "The data"),
-                mo.md(f"```python\n{inspect.getsource(model)}```"),
-            ]
-        )
-    else:
-        model, model_args = my_model, my_args
-        _shown = mo.md(
-            "This is the model in the cell marked YOUR MODEL. To change it, run `flowlib copy mine`, then `marimo edit mine/your_model.py`."
-        )
-    _shown
-    return model, model_args
+def _(EXAMPLES, choice, mo, my_args, my_model, plots, seed):
+    _story = "This is the cell marked YOUR MODEL. To put your own there, run `flowlib copy work`, then `marimo edit work/your_model.py`."
+    model, model_args, _story = EXAMPLES.get(choice.value, (my_model, my_args, _story))
+    setting = f"{choice.value}, seed {seed.value}"
+    mo.vstack([mo.md(_story), plots.source(model)])
+    return model, model_args, setting
+
+
+@app.cell(hide_code=True)
+def _(flowlib, model, model_args, pairs):
+    target = flowlib.Target.from_numpyro(model, model_args)
+    pairs.data(target)
+    return (target,)
 
 
 @app.cell(hide_code=True)
@@ -139,28 +142,28 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(flowlib, jax, mo, model, model_args, seed, timed):
+def _(flowlib, jax, mo, seed, target, timed):
     key = jax.random.key(seed.value)
-    target = flowlib.Target.from_numpyro(model, model_args)
     plain, plain_seconds = timed(flowlib.nuts)(key, target)
     result, seconds = timed(flowlib.infer)(key, target)
     mo.show_code()
-    return plain, plain_seconds, result, seconds, target
+    return plain, plain_seconds, result, seconds
 
 
 @app.cell(hide_code=True)
-def _(mo, plain, plots, result):
+def _(mo, plain, plots, result, setting):
     results = {"NUTS": plain, "infer": result}
 
     def _verdict(method, found, praise):
         if not found.problems:
             return mo.callout(
-                mo.md(f"**{method}: no check failed.** {praise}"),
+                mo.md(f"**{method}: no check failed** ({setting}). {praise}"),
                 kind="success" if method == "infer" else "neutral",
             )
         _lines = [plots.text(str(_problem)) for _problem in found.problems]
         return mo.callout(
-            mo.vstack([mo.md(f"**{method}: do not trust these draws.**"), *_lines]), kind="warn"
+            mo.vstack([mo.md(f"**{method}: do not trust these draws** ({setting})."), *_lines]),
+            kind="warn",
         )
 
     mo.vstack(
@@ -173,7 +176,7 @@ def _(mo, plain, plots, result):
             _verdict(
                 "infer",
                 result,
-                "Its chains agree with each other, and with its separate searches for modes.",
+                "Its chains agree with each other, and with its search for modes.",
             ),
         ]
     )
@@ -181,64 +184,82 @@ def _(mo, plain, plots, result):
 
 
 @app.cell(hide_code=True)
-def _(mo, target):
-    _names = target.coordinate_names[:200]
-    shown = mo.ui.multiselect(_names, value=_names[:3], max_selections=4, label="Coordinates")
+def _(choices, mo, pairs, result):
+    _names = pairs.entry_names(result)
+    shown = choices.several("entries", _names, _names[:3], "Entries", most=4)
     mo.vstack(
-        [
-            mo.md(r"""
-            ## The draws
-
-            Both plots have the same axes. Coordinates are unconstrained, as the samplers see them: a positive site appears as its logarithm, and a bounded one as its logit.
-            """),
-            shown,
-        ]
+        [mo.md("## The draws\n\nBoth plots are in the model's own units, on the same axes."), shown]
     )
     return (shown,)
 
 
 @app.cell(hide_code=True)
 def _(mo, pairs, results, shown):
-    mo.stop(not shown.value, mo.md("Choose one to four coordinates."))
+    mo.stop(not shown.value, mo.md("Choose one to four entries."))
     pairs.pairs(results, shown.value[:4])
 
 
 @app.cell(hide_code=True)
-def _(mo, np, pairs, plots, result, results, target):
-    mode_table = pairs.modes(results)
+def _(mo):
+    mo.md(r"""
+    ## Watch `infer` work
+
+    This is the run above, from `result.stages`. Climbs look for maxima, and particles cool from the prior. A flow is fitted to what they found, and the chains then jump by its proposals. A Metropolis test on each jump keeps the draws exact.
+    """)
+
+
+@app.cell(hide_code=True)
+def _(films, plain, result, shown):
+    films.inference(result, plain, shown.value)
+
+
+@app.cell(hide_code=True)
+def _(mo, np, pairs, plain, plots, result, results, setting):
+    mode_table = pairs.modes(results, setting)
+    _copies = (
+        f" Swapping labels or signs gives each mode {result.copies:,} equal copies, which count as one here."
+        * (result.copies > 1)
+    )
     if mode_table is None:
-        _x = pairs.points(results)
-        _low = np.quantile(_x["infer"], 0.05, axis=0)
-        _shares = (_x["NUTS"] < _low).mean(0)
+        _names = pairs.entry_names(result)
+        _theirs, _ours = (
+            np.concatenate(pairs.columns(_own.samples, _names, result)) for _own in (plain, result)
+        )
+        _low = np.quantile(_ours, 0.05, axis=0)
+        _shares = (_theirs < _low).mean(0)
         _worst = int(np.abs(_shares - 0.05).argmax())
         _shown = [
             plots.text(
-                f"No site has separate modes, so look at the tails. The samplers differ most on {target.coordinate_names[_worst]}: "
+                f"infer found one mode.{_copies} In the lower tails, the samplers differ most on {_names[_worst]}: "
                 f"5% of infer's draws lie below {_low[_worst]:.3g}, and {_shares[_worst]:.1%} of NUTS's do."
             )
         ]
     else:
         _shown = [
             mo.md(
-                "The share of draws in each mode. For NUTS it only counts where its four chains happened to settle. "
-                f"For `infer` it is the posterior probability: the chains accepted {result.stats['jump_acceptance_rate'].mean():.0%} of the jumps that the flow proposed, and a Metropolis test on each keeps the weights exact."
+                f"`infer` found **{len(result.modes)} modes**.{_copies} Its share of draws in each estimates that mode's posterior probability. For NUTS the share mostly counts where its four chains happened to settle."
             ),
             mode_table,
+            mo.accordion(
+                {
+                    f"Mode {_n}: {_mode.share}": _mode.summary()
+                    for _n, _mode in enumerate(result.modes[:8])
+                }
+            ),
         ]
-    mo.vstack([mo.md("## Mode weights"), *_shown])
-    return (mode_table,)
+    mo.vstack([mo.md("## The modes"), *_shown])
 
 
 @app.cell(hide_code=True)
-def _(mo, pairs, plain_seconds, results, seconds):
+def _(mo, pairs, plain_seconds, results, seconds, setting):
     mo.vstack(
         [
             mo.md(r"""
             ## Evidence and cost
 
-            The evidence is the probability of the data under the model, for comparing it with another. It needs a proper prior. Most of `infer`'s gradients go to its search, in large batches, which costs far less than one at a time.
+            The evidence is the probability of the data under the model, for comparing it with another. It needs a proper prior.
             """),
-            pairs.costs(results, {"NUTS": plain_seconds, "infer": seconds}),
+            pairs.costs(results, {"NUTS": plain_seconds, "infer": seconds}, setting),
         ]
     )
 
@@ -248,13 +269,25 @@ def _(mo):
     mo.md(r"""
     ## The result
 
-    `result.samples` holds each site's draws. From here, `result.to_arviz()` opens ArviZ's plots and model comparison, `result.predict(key, new_args)` simulates new data, and `result.extend(key, 5000)` adds draws with no new fit.
+    `result.samples` holds each site's draws. From here, `result.to_arviz()` opens ArviZ's plots and model comparison, `result.predict(key, new_args)` simulates new data, and `result.extend(key, 5000)` adds draws with no new fit. `result.plot()` is a corner plot for a paper.
     """)
 
 
 @app.cell(hide_code=True)
-def _(result):
-    result
+def _(choices):
+    most = choices.menu("rows", {"12": 12, "100": 100, "all": None}, 12, "Entries of each site")
+    most
+    return (most,)
+
+
+@app.cell(hide_code=True)
+def _(most, result):
+    result.summary(max_entries=most.value)
+
+
+@app.cell(hide_code=True)
+def _(downloads, result):
+    downloads.buttons(result)
 
 
 @app.cell(hide_code=True)
@@ -262,13 +295,13 @@ def _(mo):
     mo.md(r"""
     ## What the flow does
 
-    The flow maps a standard normal $z$ to the posterior $x$. Drag the point in either panel, and pick any two coordinates. The orange arrow is the pull of the posterior, the purple one is the pull of the flow's change of volume, and the third is their sum. Where the flow fits, that sum points at the origin of $z$, however awkward the posterior is there.
+    The flow maps a standard normal $z$ to the posterior $x$. Here $x$ is in the coordinates that `infer` works in, where a positive site is a logarithm and a bounded one a logit. Drag the point in either panel, and pick any two coordinates. The orange arrow is the pull of the posterior, the purple one is the pull of the flow's change of volume, and the third is their sum. Where the flow fits, that sum points at the origin of $z$, however awkward the posterior is there.
     """)
 
 
 @app.cell(hide_code=True)
 def _(GradientViewer, result):
-    GradientViewer(result.target, result.flow, result=result)
+    GradientViewer(result.target, result.flow, result=result, remember="posterior")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ export class Arrows {
       const { from, vector } = place(part.name, row);
       const [size, angle] = [Math.hypot(...vector), Math.atan2(-vector[1], vector[0])];
       const length = Number.isFinite(size) ? width * arrowLength(size) : 0;
-      return { ...part, from, length, angle, shown: length > 9 }; // or the handle hides it
+      const arrow = { ...part, from, length, angle, shown: length > 9 }; // or the handle hides it
+      return arrow.shown ? keptInside(arrow, [width, height]) : arrow;
     });
     const taken = arrows
       .filter(({ shown }) => shown)
@@ -40,6 +41,15 @@ export class Arrows {
       update(arrow.text, { transform: `translate(${Math.round(x)},${Math.round(y)})` });
     }
   }
+}
+
+/** An arrow that would leave the panel slides back along itself, and then aside if it must. */
+function keptInside(arrow, sides) {
+  const reach = [Math.cos, Math.sin].map((wave) => arrow.length * wave(arrow.angle));
+  const excess = (at, k) => at - clamp(at, 0, sides[k]);
+  const back = Math.max(...reach.map((r, k) => (r ? excess(arrow.from[k] + r, k) / r : 0)));
+  const from = arrow.from.map((at, k) => at - back * reach[k]);
+  return { ...arrow, from: from.map((at, k) => at - excess(at, k)) };
 }
 
 function outline({ from, length, angle }) {

@@ -42,12 +42,12 @@ export class Toolbar {
     return this.boxes[layer].checked;
   }
 
-  setScene({ name, names, continuous, x, draws }, live) {
+  setScene({ name, names, continuous, x, draws }, chosen, live) {
     this.title.textContent = name;
     this.slice.hidden = names.length <= 2 || !x;
     this.menus.forEach((menu, k) => {
       menu.replaceChildren(...names.map((text, value) => html("option", { value }, text)));
-      Object.assign(menu, { value: x?.axes[k], disabled: !live });
+      Object.assign(menu, { value: chosen[k], disabled: !live });
       if (!live) menu.title = "Another slice needs a running kernel.";
     });
     this.labels.time.hidden = !continuous;
@@ -85,11 +85,12 @@ export class Readout {
 
   show(reading, scene) {
     for (const [name, { row, cells }] of Object.entries(this.rows)) {
-      const vector = reading[name];
+      const vector = reading[name] ?? [];
+      if (!vector.length) for (const cell of cells) say(cell, "–");
       const step = (k) => name in POINTS && scene[name].half[k] / 1000;
       row.dataset.value = vector.join(" ");
       vector.forEach((value, k) => say(cells[k], format(value, step(k))));
-      if (name in ARROWS) say(cells[2], format(Math.hypot(...vector)));
+      if (name in ARROWS && vector.length) say(cells[2], format(Math.hypot(...vector)));
     }
     say(this.scalars[0], `log p̃ = ${format(reading.logDensity, 0.01)}`);
     say(this.scalars[1], `log |det J| = ${format(reading.logDet, 0.01)}`);
@@ -101,7 +102,6 @@ export class Launcher {
   /** `changed()` is called whenever `settings` has changed. They are null with no trajectory. */
   constructor(live, changed) {
     this.seed = null;
-    let launches = 0;
     const slider = (text, attributes, value) => {
       const input = html("input", { type: "range", "aria-label": text, ...attributes });
       const output = html("output");
@@ -112,7 +112,8 @@ export class Launcher {
       input.addEventListener("input", () => (show(), changed()));
       show();
       const element = html("label", {}, html("span", {}, text), input, output);
-      return { read: () => value(input), element };
+      const write = (position) => ((input.value = position), show());
+      return { read: () => value(input), write, input, element };
     };
     const sizes = { min: 0, max: STEP_SIZES.length - 1, value: STEP_SIZES.indexOf(0.1) };
     this.step = slider("Step size", sizes, (input) => STEP_SIZES[input.value]);
@@ -125,7 +126,7 @@ export class Launcher {
       });
       return element;
     };
-    const launch = button("Launch HMC", "fv-primary", () => ++launches);
+    const launch = button("Launch HMC", "fv-primary", () => (this.seed ?? 0) + 1);
     this.clear = button("Clear", "", () => (launch.focus(), null));
     this.outcome = html("div", { class: "fv-outcome", "aria-live": "polite" });
     const buttons = html("div", { class: "fv-buttons" }, launch, this.clear);
@@ -136,6 +137,17 @@ export class Launcher {
       ? "Follow a trajectory with the flow and one without, from the same point and momentum."
       : "HMC needs a running kernel. Open this notebook with marimo to launch a trajectory.";
     this.show({});
+  }
+
+  /** What the reader has set, which another launcher can take. */
+  get state() {
+    return [this.seed, this.step.input.value, this.steps.input.value];
+  }
+
+  set state([seed, step, steps]) {
+    this.seed = seed;
+    this.step.write(step);
+    this.steps.write(steps);
   }
 
   get settings() {

@@ -86,3 +86,18 @@ export function watchTheme(element, changed) {
     system.removeEventListener("change", later);
   };
 }
+
+/** Round values between low and high whose labels fit along `pixels`. */
+export function ticks(low, high, pixels) {
+  const power = 10 ** Math.floor(Math.log10((high - low) / 8));
+  const options = [1, 2, 5, 10, 20, 50].map((multiple) => {
+    const [step, first] = [multiple * power, Math.ceil(low / (multiple * power))];
+    const marks = Array.from({ length: Math.floor(high / step) - first + 1 }, (_, k) => {
+      const value = (first + k) * step;
+      return { value, text: format(value, step) };
+    });
+    const room = (pixels * step) / (high - low);
+    return marks.every(({ text }) => room > 24 + 7 * text.length) && marks;
+  });
+  return options.find(Boolean) ?? [];
+}

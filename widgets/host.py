@@ -1,9 +1,33 @@
 """What a widget needs to know about the notebook that runs it."""
 
+import base64
+import re
 import sys
 import threading
+from pathlib import Path
+from typing import Any
+
+import anywidget
+
+HERE = Path(__file__).parent
 
 _browser_seen = threading.Event()
+
+
+class Widget(anywidget.AnyWidget):
+    """A widget whose front end is several of the JavaScript modules in this folder."""
+
+    _modules: tuple[str, ...]
+
+    def __init__(self, **traits: Any) -> None:
+        sources = [(HERE / f"{name}.js").read_text(encoding="utf-8") for name in self._modules]
+        code = re.sub(r'^import .* from "\./.*\n', "", "\n".join(sources), flags=re.MULTILINE)
+        if _in_marimo():
+            # marimo would serve the code as a file that it deletes when the cell runs again, which
+            # can be before the browser has fetched it. Jupyter takes no such address.
+            code = f"data:text/javascript;base64,{base64.b64encode(code.encode()).decode()}"
+        self._esm = code
+        super().__init__(**traits)
 
 
 def exporting() -> bool:
@@ -13,10 +37,13 @@ def exporting() -> bool:
 
         mo.stop(not (button.value or exporting()))
     """
-    marimo = sys.modules.get("marimo")
-    if marimo is None or not marimo.running_in_notebook():
+    if not _in_marimo():
         return False
     # A live session has a request when it runs cells, but none when it handles a widget's message.
-    if marimo.app_meta().request:
+    if sys.modules["marimo"].app_meta().request:
         _browser_seen.set()
     return not _browser_seen.is_set()
+
+
+def _in_marimo() -> bool:
+    return "marimo" in sys.modules and sys.modules["marimo"].running_in_notebook()

@@ -2,9 +2,12 @@
 
 import { clamp, unpack } from "./dom.js";
 
-// The columns of the base panel's mesh.
-const [LOG_PULLBACK, IMAGE, LOG_DET, SCORE] = [0, 1, 3, 4];
-const TEAR = 0.025; // in a panel that is 2 wide
+// The columns of a mesh of readings, as scene.py lays them out. Only an export has the last three.
+const [IMAGE, LOG_DET, BASE, LOG_DENSITY, SCORE] = [1, 3, 4, 6, 7];
+const [PULLED, VOLUME, JACOBIAN] = [9, 11, 13];
+// The corners of a cell agree if they differ by less than this, and by this share of their size.
+const AGREEMENT = 0.2;
+const TEAR = 0.15; // between their images, in a panel that is 2 wide
 const FINE = 8; // lattice steps, about a pixel: only a cell beside a tear is split so far
 
 /** Rows of values on quadtrees over [−1, 1]². A mesh of one dimension has only v = −1. */
@@ -26,7 +29,6 @@ export class Mesh {
       if (size === 1 || inner.includes(undefined)) return { i, j, size, corners };
       const half = size / 2;
       const quarters = [0, 1, 2, 3].map((k) => grow(i + (k & 1) * half, j + (k >> 1) * half, half));
-      for (const quarter of quarters) quarter.siblings = quarters;
       return { i, j, size, corners, quarters };
     };
     const size = side / cells;
@@ -49,67 +51,31 @@ export class Mesh {
     return total;
   }
 
-  /** The gradient of one column, by central differences as wide as the cell there. */
-  slope(u, v, column) {
-    const step = this.leaf(this.lattice(u), this.line ? 0 : this.lattice(v)).size / this.side;
-    const ends = (centre) => [centre - step, centre + step].map((end) => clamp(end, -1, 1));
-    const [[left, right], [down, up]] = [ends(clamp(u, -1, 1)), ends(clamp(v, -1, 1))];
-    return [
-      (this.at(right, v, column) - this.at(left, v, column)) / (right - left),
-      (this.at(u, up, column) - this.at(u, down, column)) / (up - down),
-    ];
-  }
-
   /** Where the flow takes a position in the base panel, as a position in the target's. */
   image(u, v) {
     return [this.at(u, v, IMAGE), this.at(u, v, IMAGE + 1)];
   }
 
   /**
-   * (u, v) itself, or the nearest node if the flow tears within its cell, as between far modes.
-   * Interpolating across a tear would give an x that the flow almost never takes.
+   * Every column at (u, v), or those of the nearest node if the corners of its cell disagree.
+   * Across a tear or a seam, values in between would be ones that the flow never takes.
    */
-  trusted(u, v) {
+  row(u, v) {
     const [i, j] = [this.lattice(u), this.line ? 0 : this.lattice(v)];
     const cell = this.leaf(i, j);
-    const unit = (steps) => (2 * steps) / this.side - 1;
-    const torn = [IMAGE, IMAGE + 1].some((column) => {
-      const read = ({ corners }) => corners.map((row) => this.values[row + column]);
-      const patch = cell.siblings.map(read); // a straight patch has equal steps along each line
-      const bends = [[0, 1, 1], [2, 3, 1], [0, 2, 2], [1, 3, 2]].flatMap(([a, b, step]) =>
-        [0, 3 - step].map((k) => patch[a][k] - 2 * patch[b][k] + patch[b][k + step]),
-      );
-      return bends.some((bend) => Math.abs(bend) > TEAR);
-    });
-    if (!torn && cell.size > FINE) return [u, v];
-    // Just inside the cell, since a larger neighbour does not have that node.
-    const nearest = (at, low) => unit(low + (at - low < cell.size / 2 ? 1e-7 : cell.size - 1e-7));
-    return [nearest(i, cell.i), this.line ? 0 : nearest(j, cell.j)];
+    const corners = cell.corners.map((start) => this.values.subarray(start, start + this.width));
+    if (cell.size > FINE && agree(corners)) return corners[0].map((_, k) => this.at(u, v, k));
+    return corners[(i - cell.i > cell.size / 2) + 2 * (j - cell.j > cell.size / 2)];
   }
 
-  /** The position whose image is nearest to (u, v): the best node, then Newton's method. */
-  preimage(u, v) {
-    let [least, best] = [Infinity, [0, 0]];
-    for (let row = 0; row < this.count; row++) {
-      const start = row * this.width + IMAGE;
-      const gap = Math.hypot(this.values[start] - u, this.values[start + 1] - v);
-      if (gap >= least || Number.isNaN(gap)) continue;
-      least = gap;
-      best = [0, 1].map((k) => (2 * this.nodes[2 * row + k]) / this.side - 1);
+  /** Every column of the node whose image is nearest to (u, v). */
+  nearest(u, v) {
+    let [least, best] = [Infinity, 0];
+    for (let start = 0; start < this.values.length; start += this.width) {
+      const gap = (this.values[start + IMAGE] - u) ** 2 + (this.values[start + IMAGE + 1] - v) ** 2;
+      if (gap < least) [least, best] = [gap, start];
     }
-    for (let attempt = 0, damping = 1; attempt < 40 && least > 1e-5; attempt++) {
-      const [x, y] = this.image(...best);
-      const [a, b] = this.slope(...best, IMAGE);
-      const [c, d] = this.line ? [0, 1] : this.slope(...best, IMAGE + 1);
-      const step = [d * (x - u) - b * (y - v), a * (y - v) - c * (x - u)];
-      const trial = best.map((at, k) => clamp(at - (damping * step[k]) / (a * d - b * c), -1, 1));
-      if (trial.some(Number.isNaN)) break;
-      const [p, q] = this.image(...trial);
-      const gap = Math.hypot(p - u, q - v);
-      if (gap < least) [least, best, damping] = [gap, trial, 1];
-      else damping /= 2;
-    }
-    return this.line ? [best[0], 0] : best;
+    return this.values.subarray(best, best + this.width);
   }
 
   lattice(unit) {
@@ -127,24 +93,38 @@ export class Mesh {
   }
 }
 
-/** A reading like Python's, for a point `at` in the space "z" or "x", from the mesh alone. */
-export function interpolate(scene, mesh, space, at) {
-  const [reach, { centre, half }] = [scene.z.half[0], scene.x];
-  const [u, v] =
-    space === "z"
-      ? mesh.trusted(...at.map((z) => clamp(z / reach, -1, 1)))
-      : mesh.preimage(...at.map((x, k) => (x - centre[k]) / half[k]));
-  const gradient = (column) => mesh.slope(u, v, column).map((slope) => slope / reach);
-  const [image, logDet, volume] = [mesh.image(u, v), mesh.at(u, v, LOG_DET), gradient(LOG_DET)];
+function agree(corners) {
+  const within = (allowed, ...columns) => {
+    const add = (row, k) => columns.reduce((total, column) => total + row[column + k], 0);
+    const [first, ...others] = corners.map((row) => [add(row, 0), add(row, 1)]);
+    const gap = Math.max(...others.map(([a, b]) => Math.hypot(a - first[0], b - first[1])));
+    return gap < allowed(Math.hypot(...first));
+  };
+  const forces = corners[0].length > PULLED ? [[SCORE], [PULLED], [VOLUME], [PULLED, VOLUME]] : [];
+  const isClose = (columns) => within((size) => AGREEMENT * (1 + size), ...columns);
+  return within(() => TEAR, IMAGE) && forces.every(isClose);
+}
+
+/**
+ * A reading like Python's, for a point `at` in the space "z" or "x", from the meshes alone.
+ * The forces in z are null unless they were stored.
+ */
+export function interpolate(scene, meshes, space, at) {
+  const units = at.map((value, k) => (value - scene[space].centre[k]) / scene[space].half[k]);
+  const own = meshes[space];
+  const row = Array.from(own.width > 1 ? own.row(...units) : meshes.z.nearest(...units));
+  const pair = (column) => (column < row.length ? row.slice(column, column + 2) : null);
+  const [z, image] = [pair(BASE), pair(IMAGE)];
+  const [u, v] = z.map((value) => clamp(value / scene.z.half[0], -1, 1));
   return {
-    z: [u * reach, v * reach],
-    x: image.map((unit, k) => centre[k] + half[k] * unit),
-    logDensity: mesh.at(u, v, LOG_PULLBACK) + mesh.top - logDet,
-    logDet,
-    score: [mesh.at(u, v, SCORE), mesh.at(u, v, SCORE + 1)],
-    pulled: gradient(LOG_PULLBACK).map((total, k) => total - volume[k]),
-    volume,
-    jacobian: [0, 1].map((k) => gradient(IMAGE + k).map((slope) => slope * half[k])),
+    z,
+    x: image.map((unit, k) => scene.x.centre[k] + scene.x.half[k] * unit),
+    logDensity: row[LOG_DENSITY] + scene.level,
+    logDet: row[LOG_DET],
+    score: pair(SCORE),
+    pulled: pair(PULLED),
+    volume: pair(VOLUME),
+    jacobian: pair(JACOBIAN) && [pair(JACOBIAN), pair(JACOBIAN + 2)],
     path: scene.paths && pathThroughTime(scene.paths, u, v, image),
   };
 }

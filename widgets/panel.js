@@ -2,7 +2,7 @@
 
 import { Arrows } from "./arrows.js";
 import { BASELINE, paint } from "./backdrop.js";
-import { clamp, format, html, isFinitePair, svg, update } from "./dom.js";
+import { clamp, format, html, isFinitePair, svg, ticks, update } from "./dom.js";
 
 const KEYS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowDown: [0, -1], ArrowUp: [0, 1] };
 
@@ -183,19 +183,4 @@ export class Panel {
 /** In one dimension a path would lie on top of itself, so it climbs as it goes. */
 function unfold(points) {
   return points.map(([u], k) => [u, BASELINE + ((0.85 - BASELINE) * k) / (points.length - 1)]);
-}
-
-/** Round values between low and high whose labels fit along `pixels`. */
-function ticks(low, high, pixels) {
-  const power = 10 ** Math.floor(Math.log10((high - low) / 8));
-  const options = [1, 2, 5, 10, 20, 50].map((multiple) => {
-    const [step, first] = [multiple * power, Math.ceil(low / (multiple * power))];
-    const marks = Array.from({ length: Math.floor(high / step) - first + 1 }, (_, k) => {
-      const value = (first + k) * step;
-      return { value, text: format(value, step) };
-    });
-    const room = (pixels * step) / (high - low);
-    return marks.every(({ text }) => room > 24 + 7 * text.length) && marks;
-  });
-  return options.find(Boolean) ?? [];
 }

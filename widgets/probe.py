@@ -53,6 +53,10 @@ class Probe:
         with jax.enable_x64(True):
             return compute.to_host(_read(self._density, self._flow, z, np.array(axes)))
 
+    def read_rows(self, z: np.ndarray, axes: list[int]) -> Reading:
+        """The same for each row, but for the path."""
+        return _rows(_forces, (self._density, self._flow, np.array(axes)), z)
+
     def score(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """log p̃ and its gradient at one point x."""
         with jax.enable_x64(True):
@@ -101,15 +105,20 @@ def _path(flow: Flow, z: Array) -> Array:
     return flows.trajectories(flow, z, PATH_TIMES)
 
 
-@compute.compiled
-def _read(density: Density, flow: Flow, z: Array, axes: Array) -> Reading:
+def _forces(shared: tuple[Density, Flow, Array], z: Array) -> Reading:
+    density, flow, axes = shared
     (x, log_det), pull = jax.vjp(lambda z: forward_point(flow, z), z)
     log_density, score = jax.value_and_grad(density)(x)
     # One batched backward pass gives both forces and the Jacobian's rows, in any dimension.
     covectors = jnp.vstack([score, jnp.zeros_like(x), jax.nn.one_hot(axes, len(x), dtype=x.dtype)])
     (back,) = jax.vmap(pull)((covectors, jnp.zeros(len(covectors), log_det.dtype).at[1].set(1)))
+    return Reading(x, log_density, log_det, score, back[0], back[1], back[2:], None)
+
+
+@compute.compiled
+def _read(density: Density, flow: Flow, z: Array, axes: Array) -> Reading:
     path = _path(flow, z)[:, axes] if flows.is_continuous(flow) else None
-    return Reading(x, log_density, log_det, score, back[0], back[1], back[2:], path)
+    return _forces((density, flow, axes), z)._replace(path=path)
 
 
 _score = compute.compiled(jax.value_and_grad(Density.__call__, argnums=1))

@@ -15,7 +15,11 @@ from flowlib.widgets.probe import Probe
 
 REACH = 3.5  # the base panel shows [−REACH, REACH]²
 MOST_DRAWS, MOST_DIVERGENCES = 1500, 500
-LIVE_NODES, EXPORT_NODES = 9_000, 60_000
+LIVE_NODES, EXPORT_NODES = 9_000, 40_000
+BACKDROP_NODES = 24_000
+NEWTON_STEPS = 24
+ARRIVED = 1e-6  # in half-widths of the panel
+FAR_LIKELIER = 8.0  # nats of the pullback, for which a drag in x leaves its slice of the base
 PATH_NODES = 29
 
 
@@ -53,12 +57,16 @@ class Scene:
     def __init__(self, probe: Probe, result: Result | None, axes: list[int]) -> None:
         self.probe, self.result, self.dim = probe, result, probe.target.dim
         base = np.random.default_rng(0).standard_normal((1024, self.dim))
-        draws = probe.forward_rows(base)[0]
+        draws, log_density, log_det, _ = probe.forward_rows(base)
         usable = np.isfinite(draws).all(1)
         if usable.sum() < 2:
             raise FloatingPointError("The flow's draws are not finite. Fit it again.")
         base, draws = base[usable], draws[usable]
-        self.spread = draws.std(0)
+        self.spread, self._starts = draws.std(0), (base, draws[:, axes])
+        finite = np.isfinite(log_density + log_det)
+        # Log densities travel in float32 less this level, or a large one would lose its digits.
+        self.level = float(np.median(log_density[finite])) if finite.any() else 0.0
+        self._usual_pullback = self.level + float(np.median(log_det[usable]))
         origin, reach = np.zeros(len(axes)), np.full(len(axes), REACH)
         self.z = Plane(_base_axes(base, draws, axes), origin, reach)
         self.x = _window([draws, *self._other_draws()], axes)
@@ -73,30 +81,53 @@ class Scene:
             "continuous": continuous,
             "z": self.z.describe([f"z[{index}]" for index in range(self.dim)]),
             "x": self.x.describe(self.probe.target.coordinate_names),
-            "mesh": self._pullback(point, EXPORT_NODES if fine else LIVE_NODES),
+            "level": self.level,
+            "mesh": self._pullback(point, fine),
             "paths": self._paths(point) if fine and continuous else None,
             "draws": self._overlay,
         }
 
-    def backdrop(self, point: np.ndarray) -> dict[str, Any]:
-        """The target's density on the plane through Φ(point)."""
-        x = self.probe.forward_rows(point[None])[0][0]
+    def backdrop(self, point: np.ndarray, *, fine: bool) -> dict[str, Any]:
+        """The target's density on the plane through Φ(point).
+
+        If that plane is the whole space, a `fine` one has readings too. The seams of the base are
+        too thin for its own mesh, and are most of this one.
+        """
+        x = np.nan_to_num(self.probe.forward_rows(point[None])[0][0])
 
         def evaluate(units: np.ndarray) -> np.ndarray:
-            return self.probe.density_rows(self.x.through(np.nan_to_num(x), units))[:, None]
+            points = self.x.through(x, units)
+            shade = self.probe.density_rows(points)[:, None]
+            if not fine or self.dim > 2:
+                return shade
+            return np.hstack([shade, self._readings(self.probe.invert_rows(points), True)[:, 1:]])
 
         # A slice is drawn again whenever the point moves.
-        return self._sample(evaluate, budget=24_000 if self.dim <= 2 else LIVE_NODES)
+        return self._sample(evaluate, budget=BACKDROP_NODES if self.dim <= 2 else LIVE_NODES)
 
     def locate(self, at: np.ndarray, start: np.ndarray) -> np.ndarray:
-        """The point of the base's plane through `start` whose image is at `at` in the x panel.
+        """A point of the base whose image is at `at` in the x panel.
 
-        Above two dimensions it is sought by Newton's method, and is the nearest that was found.
+        Above two dimensions it is sought in the plane through `start`, and in that through the
+        flow's nearest draw, which may be in another mode. It is the nearest that was found.
         """
         if self.dim <= 2:
             return self.probe.invert(at[np.argsort(self.x.axes)])
+        base, images = self._starts
+        gaps = np.linalg.norm((images - at) / self.x.half, axis=1)
+        here, miss, height = self._newton(at, start)
+        if miss < ARRIVED and height > self._usual_pullback - FAR_LIKELIER:
+            return here
+        there, other_miss, other_height = self._newton(at, base[gaps.argmin()])
+        is_nearer = other_miss < miss - ARRIVED
+        is_likelier = other_miss < miss + ARRIVED and other_height > height + FAR_LIKELIER
+        return there if is_nearer or is_likelier else here
+
+    def _newton(self, at: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, float, float]:
+        """The best point of the plane through `start`, its image's miss, and the pullback there."""
+        height = -np.inf
         best, least, step = start, np.inf, np.zeros(2)
-        for _ in range(24):
+        for _ in range(NEWTON_STEPS):
             z = best.copy()
             z[self.z.axes] -= step
             reading = self.probe.read(z, self.x.axes)
@@ -104,19 +135,33 @@ class Scene:
             slope = reading.rows[:, self.z.axes] / self.x.half[:, None]
             if np.linalg.norm(gap) < least and np.isfinite(slope).all():
                 best, least = z, float(np.linalg.norm(gap))
+                height = float(reading.log_density + reading.log_det)
                 step = np.linalg.lstsq(slope, gap)[0]
                 step /= max(1.0, np.linalg.norm(step))
             else:
                 step /= 2
-            if least < 1e-6:
+            if least < ARRIVED:
                 break
-        return best
+        return best, least, height
 
-    def _pullback(self, point: np.ndarray, budget: int) -> dict[str, Any]:
+    def _readings(self, z: np.ndarray, forces: bool) -> np.ndarray:
+        """A row of numbers for each point, in the order that mesh.js reads them."""
+        across, more = self.z.axes, []
+        if forces:
+            at = self.probe.read_rows(z, self.x.axes)
+            x, log_density, log_det, score = at[:4]
+            jacobian = pair(pair(at.rows[..., across]).swapaxes(1, 2)).swapaxes(1, 2)
+            more = [pair(at.pulled[:, across]), pair(at.volume[:, across]), jacobian.reshape(-1, 4)]
+        else:
+            x, log_density, log_det, score = self.probe.forward_rows(z)
+        first = log_density + log_det, self.x.units(x), log_det, pair(z[:, across])
+        return np.column_stack(
+            [*first, log_density - self.level, pair(score[:, self.x.axes]), *more]
+        )
+
+    def _pullback(self, point: np.ndarray, fine: bool) -> dict[str, Any]:
         def evaluate(units: np.ndarray) -> np.ndarray:
-            x, log_density, log_det, score = self.probe.forward_rows(self.z.through(point, units))
-            columns = log_density + log_det, self.x.units(x), log_det, pair(score[:, self.x.axes])
-            return np.column_stack(columns)
+            return self._readings(self.z.through(point, units), fine)
 
         def roughness(patches: np.ndarray, centres: np.ndarray) -> np.ndarray:
             # Interpolated x should be within 0.5% of the panel's width. A jump in the very
@@ -126,7 +171,9 @@ class Scene:
             radius = REACH * np.linalg.norm(centres[:, : len(self.z.axes)], axis=1)
             return np.fmax(bend, jump) * np.where(radius < 3.2, 1, 0.2)
 
-        return self._sample(evaluate, budget=budget, roughness=roughness)
+        return self._sample(
+            evaluate, budget=EXPORT_NODES if fine else LIVE_NODES, roughness=roughness
+        )
 
     def _sample(self, evaluate: Callable[..., np.ndarray], **options: Any) -> dict[str, Any]:
         def in_parts(units: np.ndarray) -> np.ndarray:  # each point has every coordinate

@@ -8,9 +8,13 @@ import { Panel } from "./panel.js";
 
 const NOTES = {
   live: "Drag either panel. Arrow lengths are logarithmic. J maps the circle to the ellipse.",
-  busy: "Python is busy, so these values are interpolated until it answers.",
-  exported: "Drag either panel. With no kernel, values are interpolated from saved ones.",
+  busy: "Python is busy. Until it answers, these values are interpolated and z has no arrows.",
+  gone: "The server has gone, so these values are interpolated. Start it again, and reload.",
+  exported: "Drag either panel. With no kernel, values are interpolated, or those of the nearest saved point.",
 };
+
+// What the reader had set in each named viewer, for the next one of that name on this page.
+const remembered = (globalThis.flowlibViewers ??= new Map());
 
 class Viewer {
   constructor(model, host) {
@@ -32,7 +36,7 @@ class Viewer {
     };
     this.toolbar = new Toolbar({
       chose: (k, axis) => this.choose(k, axis),
-      toggled: () => this.paint(),
+      toggled: () => (this.memorise(), this.paint()),
     });
     this.readout = new Readout();
     this.launcher = new Launcher(this.live, () => this.launch());
@@ -48,11 +52,36 @@ class Viewer {
       this.problem,
     );
     host.append(this.root);
+    this.recall();
     this.load();
     this.watch(host);
   }
 
+  /** Take over from the last viewer with this name and these coordinates. */
+  recall() {
+    const name = this.model.get("_remember");
+    this.name = name && JSON.stringify([name, this.model.get("_drawn").names]);
+    const last = remembered.get(this.name);
+    if (!last) return;
+    this.launcher.state = last.launcher;
+    for (const [layer, shown] of last.layers) this.toolbar.boxes[layer].checked = shown;
+    this.save("coordinates", last.coordinates);
+    this.save("point", last.point);
+  }
+
+  memorise() {
+    if (!this.name) return;
+    remembered.set(this.name, {
+      point: this.model.get("point"),
+      coordinates: this.model.get("coordinates"),
+      launcher: this.launcher.state,
+      layers: Object.entries(this.toolbar.boxes).map(([layer, box]) => [layer, box.checked]),
+    });
+  }
+
   watch(host) {
+    // marimo's editor would show a tall output in a box that scrolls.
+    host.getRootNode().host?.closest(".output-area")?.style.setProperty("max-height", "none");
     const changes = {
       "change:_drawn": () => this.load(),
       "change:_backdrop": () => (this.loadBackdrop(), this.paint()),
@@ -79,7 +108,7 @@ class Viewer {
     this.root.classList.toggle("fv-line", this.line);
     this.root.classList.toggle("fv-broken", !this.scene.mesh);
     this.mesh = this.scene.mesh && new Mesh(this.scene.mesh, this.line);
-    this.toolbar.setScene(this.scene, this.live);
+    this.toolbar.setScene(this.scene, this.model.get("coordinates"), this.live);
     [this.reading, this.trajectories] = [null, {}];
     this.loadBackdrop();
     this.paint();
@@ -97,6 +126,7 @@ class Viewer {
     if (!this.mesh) return;
     const [point, axes] = [this.model.get("point"), this.scene.z.axes];
     this.dragged = false;
+    if (this.reading) this.reading.point = point;
     this.move("z", [0, 1].map((k) => point[axes[k]] ?? 0));
     this.launch();
   }
@@ -109,20 +139,28 @@ class Viewer {
 
   move(space, at) {
     this.wanted = { space, at };
-    if (this.live) this.link.ask("move", { kind: space, at, near: this.reading?.z ?? [0, 0] });
+    if (this.live) this.link.ask("move", { kind: space, at, near: this.whole() });
     if (!this.live || !this.reading || this.link.overdue) return this.estimate();
     this.panels[space].setHandle(at); // at once; the rest is drawn with the answer
     this.report();
   }
 
+  /** Every coordinate of the point. A drag in x can change those that are not on show. */
+  whole(z = this.reading?.z) {
+    const point = [...(this.reading?.point ?? this.model.get("point"))];
+    if (z?.every(Number.isFinite)) this.scene.z.axes.forEach((axis, k) => (point[axis] = z[k]));
+    return point.every(Number.isFinite) ? point : this.model.get("point");
+  }
+
   estimate() {
     if (!this.mesh) return;
-    this.take(interpolate(this.scene, this.mesh, this.wanted.space, this.wanted.at), false);
+    const meshes = { z: this.mesh, x: this.backdrop };
+    this.take(interpolate(this.scene, meshes, this.wanted.space, this.wanted.at), false);
     this.draw();
   }
 
   take(reading, exact) {
-    const sum = reading.pulled.map((force, k) => force + reading.volume[k]);
+    const sum = reading.pulled?.map((force, k) => force + reading.volume[k]);
     this.reading = { ...reading, sum, exact };
     this.readout.show(this.reading, this.scene);
   }
@@ -146,17 +184,16 @@ class Viewer {
     this.draw();
     const z = this.error && this.wanted.space === "z" ? this.wanted.at : this.reading.z;
     if (!this.live || !z.every(Number.isFinite)) return;
-    const point = [...this.model.get("point")];
-    this.scene.z.axes.forEach((axis, k) => (point[axis] = z[k]));
-    this.save("point", point);
+    this.save("point", this.whole(z));
     this.launch();
   }
 
   choose(k, axis) {
-    const axes = [...this.scene.x.axes];
+    const axes = [...this.model.get("coordinates")]; // the scene may be of an earlier choice
     if (axes[1 - k] === axis) axes[1 - k] = axes[k];
     axes[k] = axis;
     this.save("coordinates", axes);
+    this.toolbar.menus.forEach((menu, j) => (menu.value = axes[j]));
   }
 
   save(name, value) {
@@ -164,13 +201,16 @@ class Viewer {
     this.model.set(name, value);
     this.saving = false;
     this.model.save_changes();
+    this.memorise();
   }
 
   launch() {
     const { settings } = this.launcher;
+    this.memorise();
     if (settings && this.mesh) {
+      this.root.classList.add("fv-moving"); // the trajectories on show are out of date
       const at = this.wanted.space === "z" ? this.wanted.at : this.reading.z;
-      this.link.ask("hmc", { kind: "hmc", at, ...settings });
+      this.link.ask("hmc", { kind: "hmc", at, near: this.whole(), ...settings });
     } else {
       this.trajectories = {};
       this.drawTrajectories();
@@ -206,12 +246,12 @@ class Viewer {
       panel.setArrows(this.error ? {} : reading);
     }
     panels.z.setLocal([[1, 0], [0, 1]]);
-    panels.x.setLocal(reading.jacobian, this.toolbar.shows("time") && reading.path);
+    panels.x.setLocal(reading.jacobian ?? [[0, 0], [0, 0]], this.toolbar.shows("time") && reading.path);
     this.report();
   }
 
   drawTrajectories() {
-    if (!this.dragged) this.root.classList.remove("fv-moving");
+    if (!this.dragged && !this.link.owes("hmc")) this.root.classList.remove("fv-moving");
     for (const panel of Object.values(this.panels)) panel.setTrajectories(this.trajectories);
     this.launcher.show(this.trajectories);
   }
@@ -223,7 +263,8 @@ class Viewer {
     if (link.owes("move") && !link.overdue) state = "waiting";
     this.root.dataset.state = error ? "error" : state;
     this.readout.element.classList.toggle("fv-stale", Boolean(error));
-    const waiting = reading?.exact ? "Waiting for Python…" : NOTES.busy;
+    const busy = reading?.exact ? "Waiting for Python…" : NOTES.busy;
+    const waiting = document.querySelector("[data-connection-state=CLOSED]") ? NOTES.gone : busy;
     say(this.note, !this.live ? NOTES.exported : link.overdue ? waiting : NOTES.live);
     say(this.problem, error ? `Python raised ${error}` : reading ? nonFinite(reading) : "");
   }
@@ -238,7 +279,7 @@ function nonFinite(reading) {
     "x = Φ(z)": [...reading.z, ...reading.x],
     "log |det J|": [reading.logDet],
     "The log density": [reading.logDensity],
-    "A gradient": [...reading.score, ...reading.sum],
+    "A gradient": [...reading.score, ...(reading.sum ?? [])],
   };
   const name = Object.keys(suspects).find((key) => !suspects[key].every(Number.isFinite));
   return name ? `${name} is not finite here. HMC would diverge at this point.` : "";

@@ -1,12 +1,9 @@
 """The gradient viewer: its state, and its conversation with the browser."""
 
 import json
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import anywidget
 import numpy as np
 import traitlets
 from numpy.typing import ArrayLike
@@ -16,40 +13,35 @@ from flowlib.results.result import Result
 from flowlib.runtime import checks
 from flowlib.targets.base import Target, check_target
 from flowlib.widgets import trajectory
-from flowlib.widgets.host import exporting
+from flowlib.widgets.host import HERE, Widget, exporting
 from flowlib.widgets.probe import Probe
 from flowlib.widgets.scene import Scene, pair
 
 MAX_LEAPFROG_STEPS = 100
 MAX_STEP_SIZE = 2.0
 
-_HERE = Path(__file__).parent
 _KEEP: Any = object()
 
 
-def _script(*names: str) -> str:
-    """Several JavaScript modules as the single one that anywidget loads."""
-    sources = [(_HERE / f"{name}.js").read_text(encoding="utf-8") for name in names]
-    return re.sub(r'^import .* from "\./.*\n', "", "\n".join(sources), flags=re.MULTILINE)
-
-
-class GradientViewer(anywidget.AnyWidget):
+class GradientViewer(Widget):
     """Two linked panels, z and x = Φ(z), with the forces that HMC feels at a draggable point.
 
     In z it draws Jᵀ∇ₓ log p̃, ∇_z log |det J| and their sum, which is −z for a perfect flow.
     `result` lays a sampler's draws and divergences over both panels. Above two dimensions
     `coordinates` picks the slice, by name or index. `point` is the handle's z: set it to move
-    the handle, and read it after a drag.
+    the handle, and read it after a drag. A viewer that replaces one with the same name for
+    `remember` on a page, as when a cell runs again, keeps the reader's point and settings.
 
         viewer = GradientViewer(target, flow)
         viewer.point = [0.5, -1.0]
     """
 
-    _esm = _script("dom", "mesh", "link", "backdrop", "arrows", "panel", "controls", "viewer")
-    _css = _HERE / "viewer.css"
+    _modules = ("dom", "mesh", "link", "backdrop", "arrows", "panel", "controls", "viewer")
+    _css = HERE / "viewer.css"
 
     point = traitlets.Any().tag(sync=True)
     coordinates = traitlets.Any().tag(sync=True)
+    _remember = traitlets.Unicode().tag(sync=True)
     _drawn = traitlets.Dict().tag(sync=True)
     _backdrop = traitlets.Dict().tag(sync=True)
 
@@ -61,13 +53,15 @@ class GradientViewer(anywidget.AnyWidget):
         result: Result | None = None,
         coordinates: Sequence[int | str] | None = None,
         point: ArrayLike | None = None,
+        remember: str = "",
     ) -> None:
         self._probe, self._result = _checked(target, flow, result), result
         self._scene: Scene | None = None
         self._sliced_at: np.ndarray | None = None
         axes = _axes(range(min(target.dim, 2)) if coordinates is None else coordinates, target)
         z = _point(_start(target.dim) if point is None else point, target.dim)
-        super().__init__(point=z, coordinates=axes, **self._draw(np.array(z), axes))
+        drawn = self._draw(np.array(z), axes)
+        super().__init__(point=z, coordinates=axes, _remember=remember, **drawn)
         self.observe(self._redraw, ["point", "coordinates"])
         self.on_msg(self._reply)
 
@@ -128,7 +122,7 @@ class GradientViewer(anywidget.AnyWidget):
             if self._sliced_at is None or (hidden != self._sliced_at).any():
                 state["_drawn"] = about | self._scene.describe(point, fine=exporting())
             if state or target.dim > 2:
-                state["_backdrop"] = self._scene.backdrop(point)
+                state["_backdrop"] = self._scene.backdrop(point, fine=exporting())
             self._sliced_at = hidden
         except Exception as error:
             if exporting():  # nobody could repair it on the exported page
@@ -151,19 +145,20 @@ class GradientViewer(anywidget.AnyWidget):
         at = np.asarray(checks.finite("at", message.get("at")), float)
         if at.shape != (2,):
             raise ValueError(f"at must be two numbers; got shape {at.shape}.")
-        scene, z, at = self._scene, np.array(self.point), at[: len(self.coordinates)]
-        if scene is None:
+        if (scene := self._scene) is None:
             raise RuntimeError("The viewer has nothing to show. Repair the target or the flow.")
-        if message["kind"] != "x":
-            z[scene.z.axes] = at
-            return _read(scene, z) if message["kind"] == "z" else _launch(scene, z, message)
-        z[scene.z.axes] = _point(message.get("near"), 2, "near")[: len(at)]
-        return _read(scene, scene.locate(at, z))
+        z = np.array(_point(message.get("near", self.point), len(self.point), "near"))
+        at = at[: len(self.coordinates)]
+        if message["kind"] == "x":
+            return _read(scene, scene.locate(at, z))
+        z[scene.z.axes] = at
+        return _read(scene, z) if message["kind"] == "z" else _launch(scene, z, message)
 
 
 def _read(scene: Scene, z: np.ndarray) -> dict[str, Any]:
     at, across = scene.probe.read(z, scene.x.axes), scene.z.axes
     return {
+        "point": z,
         "z": pair(z[across]),
         "x": pair(at.x[scene.x.axes]),
         "logDensity": at.log_density,

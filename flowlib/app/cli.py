@@ -1,9 +1,7 @@
 """The `flowlib` command."""
 
 import argparse
-import os
 import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,11 +51,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: list[str]) -> int:
-    folder = gallery.notebooks()[0].parent
-    command = [sys.executable, "-m", "marimo", "run", str(folder), *arguments]
-    if os.name == "nt":  # where exec would return to the shell at once
-        return subprocess.call(command)
-    os.execv(sys.executable, command)  # so that Ctrl-C and a kill both reach the server
+    from flowlib.app import server  # slow to import
+
+    server.serve(arguments)
+    return 0
 
 
 def _copy(folder: Path) -> None:

@@ -59,7 +59,7 @@ class Key:
         if function is sweep:  # the function that builds its flows counts as what it builds
             bound.apply_defaults()
             given = bound.arguments
-            own = (given[name] for name in ("key", "build", "settings", "num_seeds"))
+            own = (given[name] for name in ("key", "build", "settings", "num_seeds", "first_seed"))
             given = given | {"build": starting_flows(*own)}
         self._add({name: value for name, value in given.items() if name != "progress_bar"})
         self.digest = self._hash.hexdigest()

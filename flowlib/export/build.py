@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from flowlib.export import assets, gallery, pages
 from flowlib.storage.files import write_atomically
@@ -22,7 +23,7 @@ class ExportError(ValueError):
 def export_site(folder: Path, notebooks: Sequence[Path] = ()) -> Path:
     """Export these notebooks, by default the packaged ones, and return the index page.
 
-    Only pages of an earlier export are ever replaced.
+    Only pages of an earlier export are ever replaced. Its others stay, and stay in the index.
     """
     sources = [_find(notebook) for notebook in notebooks] or gallery.notebooks()
     names = _page_names(sources)
@@ -31,17 +32,19 @@ def export_site(folder: Path, notebooks: Sequence[Path] = ()) -> Path:
         if path.exists() and not (path.is_file() and pages.MARK.encode() in path.read_bytes()):
             raise ExportError(f"{path} exists and is not from an export. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    links = {source.name: name for name, source in zip(names, sources, strict=True)}
+    cards = pages.exported(folder) | cards
+    links = {f"{card.stem}.py": name for name, card in cards.items()}
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
         site = {
-            name: pages.notebook(_run(source, Path(scratch)), links)
+            name: pages.notebook(_run(source, Path(scratch)), cards[name], links)
             for name, source in zip(names, sources, strict=True)
         }
         staged = Path(scratch, assets.folder_name())
         assets.write(staged)
         shutil.copytree(staged, folder / staged.name, dirs_exist_ok=True)
     (folder / ".nojekyll").touch()  # or GitHub Pages drops marimo's files that begin with _
-    for name, page in (site | {"index.html": pages.index(cards)}).items():
+    site["index.html"] = pages.index({quote(name): card for name, card in cards.items()})
+    for name, page in site.items():
         write_atomically(folder / name, page.encode())
     return folder / "index.html"
 
@@ -49,6 +52,8 @@ def export_site(folder: Path, notebooks: Sequence[Path] = ()) -> Path:
 def _find(notebook: Path) -> Path:
     packaged = {path.stem: path for path in gallery.notebooks()}
     if notebook.is_file():
+        if notebook.suffix not in (".py", ".md") or b"marimo" not in notebook.read_bytes():
+            raise ExportError(f"{notebook} is not a marimo notebook. Make one with `marimo edit`.")
         return notebook
     if str(notebook) in packaged:
         return packaged[str(notebook)]

@@ -15,6 +15,8 @@ class Card(NamedTuple):
 
     title: str
     description: str
+    stem: str
+    """The name of its file, without the ending."""
 
 
 def card(notebook: Path) -> Card:
@@ -27,7 +29,7 @@ def card(notebook: Path) -> Card:
         raise ValueError(f"The script header of {notebook} is not valid TOML: {error}.") from None
     given = found.get("tool", {}).get("marimo", {}).get("opengraph", {})
     title = given.get("title", notebook.stem.replace("_", " ").capitalize())
-    return Card(str(title), str(given.get("description", "")))
+    return Card(str(title), str(given.get("description", "")), notebook.stem)
 
 
 def notebooks() -> list[Path]:

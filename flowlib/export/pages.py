@@ -1,5 +1,6 @@
 """A site's pages: marimo's exports, pointed at the site's own assets, and an index of them."""
 
+import base64
 import html
 import re
 import string
@@ -14,14 +15,24 @@ MARK = '<meta name="generator" content="flowlib export" />'
 
 _HERE = Path(__file__).parent
 _CDN = r"https://cdn\.jsdelivr\.net/npm/@marimo-team/frontend@[^/]+/dist"
-_LINK = re.compile(r'(?<=href=\\")\?file=([\w%.-]+)')  # outputs are HTML within JSON
+_CARD = re.compile(r'<meta name="flowlib-card" title="([^"]*)" content="([^"]*)" />')
+_STARTS = {
+    "checkerboard": "New to flows? Start with <a href={}>the checkerboard</a>, and read in order.",
+    "your_model": "If you have a model that NUTS gets wrong, go to <a href={}>your own model</a>.",
+}
+_LIVE = "Each notebook computes as you watch. To edit one, run <code>flowlib copy work</code>."
+_EXPORTED = (
+    "These pages need no network and no Python. Films play and gradient viewers drag; other "
+    "controls stay as they were set."
+)
+_LINK = re.compile(r'href=\\"\?file=([\w%.-]+)\\"')  # outputs are HTML within JSON
 
 
-def notebook(page: str, links: Mapping[str, str]) -> str:
+def notebook(page: str, card: Card, links: Mapping[str, str]) -> str:
     """marimo's export, with nothing left to fetch from its CDN.
 
     `links` gives the page of each notebook file, for links written as `?file=neutra.py`. A link
-    to any other notebook goes to the index.
+    to any other notebook becomes plain text that says so.
     """
     entry = re.search(rf'<script [^<>]*src="{_CDN}/assets/([^"]+)"[^<>]*></script>', page)
     if entry is None:
@@ -30,20 +41,51 @@ def notebook(page: str, links: Mapping[str, str]) -> str:
     folder = assets.folder_name()
     start = (
         f'{MARK}<link rel="icon" href="{folder}/favicon.ico" />'
+        f'<meta name="flowlib-card" title="{html.escape(card.title)}" '
+        f'content="{html.escape(card.description)}" />'
         f'<script data-folder="{folder}" data-entry="{entry[1]}" '
         f'data-styles="{" ".join(styles)} flowlib.css">'
         f"{(_HERE / 'start.js').read_text(encoding='utf-8')}</script>"
     )
     page = re.sub(rf'\s*<link [^<>]*href="{_CDN}/[^<>]*>', "", page.replace(entry[0], start))
-    return _LINK.sub(lambda link: quote(links.get(unquote(link[1]), "index.html")), page)
+
+    def linked(link: re.Match[str]) -> str:
+        name = links.get(unquote(link[1]))
+        return r"class=\"flowlib-absent\"" if name is None else rf"href=\"{quote(name)}\""
+
+    return _LINK.sub(linked, page)
 
 
-def index(cards: Mapping[str, Card]) -> str:
-    """A list of the pages, in the order given."""
+def exported(folder: Path) -> dict[str, Card]:
+    """The notebooks' pages that earlier exports have left in a folder."""
+    found = {}
+    for path in sorted(folder.glob("*.html")):
+        page = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+        if MARK in page and path.name != "index.html":
+            card = _CARD.search(page)
+            words = map(html.unescape, card.groups()) if card else (path.stem, "")
+            found[path.name] = Card(*words, path.stem)
+    return found
+
+
+def index(cards: Mapping[str, Card], *, live: bool = False) -> str:
+    """The front door. `cards` are by their addresses, and are listed in the order of their titles."""
+    addresses = {card.stem: f'"{html.escape(address)}"' for address, card in cards.items()}
     items = [
-        f'      <li><a href="{quote(name)}"><b>{html.escape(card.title)}</b>'
+        f"      <li><a href={addresses[card.stem]}>{_cover(card)}<b>{html.escape(card.title)}</b>"
         f"<span>{html.escape(card.description)}</span></a></li>"
-        for name, card in cards.items()
+        for card in sorted(cards.values())
     ]
-    template = string.Template((_HERE / "index.html").read_text(encoding="utf-8"))
-    return template.substitute(mark=MARK, items="\n".join(items))
+    starts = [words.format(addresses[stem]) for stem, words in _STARTS.items() if stem in addresses]
+    return string.Template((_HERE / "index.html").read_text(encoding="utf-8")).substitute(
+        mark=MARK,
+        start=" ".join(starts),
+        items="\n".join(items),
+        footer=_LIVE if live else _EXPORTED,
+    )
+
+
+def _cover(card: Card) -> str:
+    if not (picture := _HERE / "covers" / f"{card.stem}.png").is_file():
+        return ""
+    return f'<img alt="" src="data:image/png;base64,{base64.b64encode(picture.read_bytes()).decode()}">'

@@ -2,6 +2,15 @@
 (({ folder, entry, styles }) => {
   const add = (tag, properties) =>
     document.head.appendChild(Object.assign(document.createElement(tag), properties));
+  // A control that needs a kernel takes neither clicks nor keys. page.css says why.
+  const fixed = `marimo-ui-element > :is(
+    marimo-button, marimo-checkbox, marimo-date, marimo-date-range, marimo-datetime,
+    marimo-dropdown, marimo-file, marimo-form, marimo-matrix, marimo-multiselect, marimo-number,
+    marimo-radio, marimo-range-slider, marimo-slider, marimo-switch, marimo-text, marimo-text-area
+  ):not([inert])`;
+  new MutationObserver(() => {
+    for (const control of document.querySelectorAll(fixed)) control.inert = true;
+  }).observe(document.documentElement, { childList: true, subtree: true });
   if (location.protocol === "file:") {
     Object.assign(add("script", { src: `${folder}/from_disk.js` }).dataset, { entry, styles });
     return;

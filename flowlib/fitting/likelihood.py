@@ -13,9 +13,9 @@ from flowlib.fitting import loop
 from flowlib.fitting.batches import Rows
 from flowlib.fitting.regression.straighten import straighten
 from flowlib.flows import Affine, Bounds, Chain, Flow, spline
-from flowlib.flows.affine import standardise
 from flowlib.flows.base import check_flow, log_prob_point
 from flowlib.flows.mixture import Mixture
+from flowlib.flows.units import Warp, standardise
 from flowlib.runtime import checks
 
 
@@ -91,11 +91,11 @@ class _Start(NamedTuple):
 
 def _default(rng: np.random.Generator, draws: np.ndarray, shares: np.ndarray) -> _Start:
     flow = spline(checks.new_key(rng), draws.shape[1])
-    standard, units = standardise(draws, shares)  # first, because it refuses a constant column
+    plain = _Start(flow, *standardise(draws, shares))  # first, because it refuses a constant column
     if (found := straighten(rng, draws, shares)) is None:
-        return _Start(flow, standard, [units], np.zeros(len(draws)))
-    standard, units = standardise(found.noise, shares)
-    return _Start(flow, standard, [units, *found.flow.layers], found.log_det)
+        return plain
+    standard, units, log_det = standardise(found.noise, shares)
+    return _Start(flow, standard, [*units, *found.flow.layers], log_det + found.log_det)
 
 
 def _given(flow: Flow, draws: np.ndarray, shares: np.ndarray) -> _Start:
@@ -103,20 +103,20 @@ def _given(flow: Flow, draws: np.ndarray, shares: np.ndarray) -> _Start:
     layers = [*flow.layers] if type(flow) is Chain else [flow]
     outer: list[Flow] = []
     log_det = np.zeros(len(draws))
-    # A box or an earlier fit's straightening map stays as it is, with all that follows it.
-    while any(isinstance(layer, Bounds | Mixture) for layer in layers[1:]):
+    # A box, or an earlier fit's warp or straightening map, stays as it is, with all that follows it.
+    while any(isinstance(layer, Bounds | Mixture | Warp) for layer in layers[1:]):
         with jax.enable_x64(True):
             draws, term = map(np.asarray, layers[-1].inverse_and_log_det(draws))
         if not np.isfinite(term).all():
             raise ValueError("samples has rows outside the flow's Bounds. Widen them.")
         outer, log_det = [layers.pop(), *outer], log_det + term
     if len(layers) > 1 and _holds_units(layers[-1], draws):
-        units: Any = layers.pop()
-        standard = (draws - units.shift) / units.scale
+        units: list[Any] = [layers.pop()]
+        standard, warped = (draws - units[0].shift) / units[0].scale, np.zeros(len(draws))
     else:
-        standard, units = standardise(draws, shares)
+        standard, units, warped = standardise(draws, shares)
     inner = layers[0] if len(layers) == 1 else Chain(layers)
-    return _Start(inner, standard, [units, *outer], log_det)
+    return _Start(inner, standard, [*units, *outer], log_det + warped)
 
 
 @dataclasses.dataclass(frozen=True)

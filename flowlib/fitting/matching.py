@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from flowlib.fitting import loop, paths
 from flowlib.fitting.batches import Rows
 from flowlib.flows import Chain, ContinuousFlow, continuous
-from flowlib.flows.affine import standardise
 from flowlib.flows.ode import MAX_DIM
+from flowlib.flows.units import standardise
 from flowlib.runtime import checks
 
 EPSILON = 1e-6
@@ -45,8 +45,8 @@ def fit_flow_matching(
             f"samples has {draws.shape[1]:,} columns, past a continuous flow's limit of {MAX_DIM}. "
             "Use fit_max_likelihood."
         )
-    standard, units = standardise(draws)
-    flow = continuous(checks.new_key(rng), units.dim, hidden=hidden)
+    standard, units, _ = standardise(draws)
+    flow = continuous(checks.new_key(rng), draws.shape[1], hidden=hidden)
     path = paths.choose(
         "flow_matching", EPSILON, time_prior_exponent=TIME_PRIOR, sigma_min=sigma_min
     )
@@ -61,7 +61,7 @@ def fit_flow_matching(
         title="Flow matching",
         progress_bar=progress_bar,
     )
-    return dataclasses.replace(fit, flow=Chain([fit.flow.after_training(rng), units]))
+    return dataclasses.replace(fit, flow=Chain([fit.flow.after_training(rng), *units]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,22 +34,24 @@ def sweep(
     settings: Sequence[Hashable],
     *,
     num_seeds: int = 5,
+    first_seed: int = 0,
     progress_bar: bool = True,
     **options: Any,
 ) -> dict[Any, list[Run]]:
     """Fit `build(key, setting)` to the target for each setting and seed, on every core.
 
     `options` go to `fit_variational`. The seeds of a setting share one compilation, and a run
-    does not depend on which other settings or how many seeds are asked for.
+    does not depend on which other settings or seeds are asked for.
 
         runs = sweep(key, target, lambda key, depth: flows.iaf(key, 2, num_layers=depth), [2, 4])
     """
     dim = check_target(target).dim
     num_seeds = checks.count("num_seeds", num_seeds, most=1000)
     checks.instance("settings", settings, Sequence, "List what `build` takes, such as depths.")
-    seeds = range(checks.draws("num_seeds", num_seeds, DRAWS * dim * len(settings)))
-    starts = starting_flows(key, build, settings, num_seeds)
-    scoring, keys = _keys(key, num_seeds)  # one for all scores, so that no ranking is down to luck
+    checks.draws("num_seeds", num_seeds, DRAWS * dim * len(settings))
+    starts = starting_flows(key, build, settings, num_seeds, first_seed)
+    seeds = range(first_seed, first_seed + num_seeds)
+    scoring, keys = _keys(key, seeds.stop)  # one for all scores, so that no ranking is down to luck
 
     def run(job: tuple[int, Hashable]) -> Run:
         flow, training = starts[job], keys[job[0]][1]
@@ -68,15 +70,21 @@ def sweep(
 
 
 def starting_flows(
-    key: Array, build: Callable[[Array, Any], Flow], settings: Sequence[Hashable], num_seeds: int
+    key: Array,
+    build: Callable[[Array, Any], Flow],
+    settings: Sequence[Hashable],
+    num_seeds: int,
+    first_seed: int,
 ) -> dict[tuple[int, Hashable], Flow]:
     """The untrained flow of each seed and setting."""
     if not callable(build) or not all(isinstance(setting, Hashable) for setting in settings):
         raise TypeError("build must be a function, and settings numbers, strings or tuples.")
+    first = checks.count("first_seed", first_seed, least=0)
+    keys = _keys(key, first + checks.count("num_seeds", num_seeds))[1][first:]
     # Seed by seed, so that at first each core compiles a different architecture.
     return {
         (seed, setting): build(start, setting)
-        for seed, (start, _) in enumerate(_keys(key, num_seeds)[1])
+        for seed, (start, _) in enumerate(keys, first)
         for setting in dict.fromkeys(settings)
     }
 

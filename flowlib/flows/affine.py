@@ -67,26 +67,6 @@ class Affine(Flow):
             raise ValueError("scale holds a zero, which has no inverse. Give non-zero scales.")
 
 
-def standardise(samples: np.ndarray, weights: np.ndarray | None = None) -> tuple[Any, Affine]:
-    """The draws at zero mean and unit spread, and the layer that restores their units.
-
-    Draws are pulled in to their central 99.8% to find the spread, so that a few wild ones
-    cannot squeeze the rest into a point.
-    """
-    low, high = np.quantile(samples, [0.001, 0.999], axis=0, method="inverted_cdf", weights=weights)
-    tamed = np.where(low < high, samples.clip(low, high), samples)
-    mean = np.average(tamed, axis=0, weights=weights)
-    reach = np.abs(tamed - mean).max(0).clip(1e-300)  # so that no square overflows
-    spread = reach * np.sqrt(np.average(((tamed - mean) / reach) ** 2, axis=0, weights=weights))
-    flat = np.flatnonzero(spread <= 1e-14 * np.abs(mean))
-    if len(flat):
-        raise ValueError(
-            f"Column {flat[0]} of samples is constant, so the draws have no density. "
-            "Drop that column."
-        )
-    return (samples - mean) / spread, Affine(mean, spread)
-
-
 def _widen(value: Any, shape: tuple[int, ...]) -> Any:
     if checks.is_traced(value):
         return jnp.broadcast_to(value, shape)

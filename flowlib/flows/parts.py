@@ -39,6 +39,11 @@ def frozen() -> Any:
     return eqx.field(metadata={"frozen": True})
 
 
+def added() -> Any:
+    """Declare a frozen field that files of an earlier format lack. There it is None."""
+    return eqx.field(default=None, metadata={"frozen": True, "added": True})
+
+
 def assemble(cls: Any, **fields: Any) -> Any:
     """A part with exactly these fields, bypassing the conversions of its constructor."""
     part = object.__new__(cls)

@@ -1,13 +1,27 @@
 """Figures for notebooks: one palette, legible in light and dark themes and on a phone."""
 
 from flowlib.plots.lines import curves, losses, training
-from flowlib.plots.page import Html, legend, panel, row, show, strip, style, table, text
+from flowlib.plots.page import (
+    NOTEBOOK_STYLE,
+    Html,
+    legend,
+    panel,
+    row,
+    show,
+    source,
+    strip,
+    style,
+    table,
+    text,
+    verdict,
+)
 from flowlib.plots.palette import COLOURS, INK, colour, shades
 from flowlib.plots.plane import cells, density, draws, paths, thumbnail, velocities, warps
 
 __all__ = [
     "COLOURS",
     "INK",
+    "NOTEBOOK_STYLE",
     "Html",
     "cells",
     "colour",
@@ -21,6 +35,7 @@ __all__ = [
     "row",
     "shades",
     "show",
+    "source",
     "strip",
     "style",
     "table",
@@ -28,5 +43,6 @@ __all__ = [
     "thumbnail",
     "training",
     "velocities",
+    "verdict",
     "warps",
 ]

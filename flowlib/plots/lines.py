@@ -1,6 +1,5 @@
 """Curves: losses, and any other quantity along an axis."""
 
-import collections
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,8 @@ from flowlib.plots import page
 from flowlib.plots.page import Html
 from flowlib.plots.palette import INK, colour
 
-DASHES = ("-", "--", ":", "-.")  # for the settings of one method, which share its colour
+# For the settings of one method, in place of its colour: Okabe and Ito's, with dashes too.
+SETTINGS = (("#0072b2", "-"), ("#d55e00", "--"), ("#009e73", "-."), ("#cc79a7", ":"))
 POINTS = 80
 
 
@@ -75,12 +75,12 @@ def training(fit: Fit, method: str, title: str, note: str = "") -> Html:
 
 
 def _plot(axes: Axes, lines: Mapping[str, tuple[str, ArrayLike, ArrayLike]]) -> None:
-    seen: collections.Counter[str] = collections.Counter()
-    for label, (method, x, y) in lines.items():
-        rows, dashes = np.atleast_2d(y), DASHES[seen[method] % len(DASHES)]
-        seen[method] += 1
-        width = 1.6 if len(rows) == 1 else 1.0
-        axes.plot(x, rows.T, dashes, color=colour(method), linewidth=width)[0].set_label(label)
+    is_one_method = len(lines) > 1 and len({method for method, *_ in lines.values()}) == 1
+    for index, (label, (method, x, y)) in enumerate(lines.items()):
+        hue, dashes = SETTINGS[index % len(SETTINGS)] if is_one_method else (colour(method), "-")
+        rows = np.atleast_2d(y)
+        width = 1.6 if len(rows) == 1 else 0.9
+        axes.plot(x, rows.T, dashes, color=hue, linewidth=width)[0].set_label(label)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     if len(lines) > 1:
         page.legend(

@@ -7,7 +7,9 @@ figure would shrink until its text could not be read.
 import base64
 import dataclasses
 import html
+import inspect
 import io
+import textwrap
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -26,15 +28,41 @@ _drawing = threading.Lock()
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Html:
-    """Markup that marimo and Jupyter show."""
+    """Markup that marimo and Jupyter show, and the Matplotlib figures that are in it."""
 
     markup: str
+    figures: tuple[Figure, ...] = ()
+
+    @property
+    def figure(self) -> Figure:
+        """The only figure, to change or to save."""
+        if len(self.figures) != 1:
+            raise ValueError(f"This holds {len(self.figures)} figures. Take one of its .figures.")
+        return self.figures[0]
 
     def _repr_html_(self) -> str:
         return self.markup
 
     def _mime_(self) -> tuple[str, str]:
         return "text/html", self.markup
+
+
+# For the top of a notebook. In an app marimo leaves the output of a cell that is waiting to run
+# again at full strength, and in the editor it cuts a tall output short.
+NOTEBOOK_STYLE = Html(
+    "<style>.marimo-output-loading:not(:has(marimo-progress))"
+    "{opacity:.2;filter:grayscale(1);transition:opacity .2s .3s}"
+    ".marimo-cell.interactive .output-area{max-height:none!important}</style>"
+)
+# On a phone each row of a wide table becomes a card, so that no column is out of sight.
+_CARDS = (
+    "<style>@media (max-width:640px){.flowlib-wide thead{display:none}"
+    ".flowlib-wide :is(tbody,tr){display:block;width:100%}.flowlib-wide{width:100%}"
+    ".flowlib-wide td{display:flex;justify-content:space-between;gap:1em;border:0!important}"
+    ".flowlib-wide td:first-child{font-weight:600;border-top:1px solid #8886!important}"
+    ".flowlib-wide td+td::before{content:attr(title);text-align:left;opacity:.75}}</style>"
+)
+NARROW_COLUMNS = 3
 
 
 def panel(
@@ -71,7 +99,8 @@ def show(figure: Figure, title: str, note: str = "") -> Html:
         figure.savefig(
             file, dpi=2 * PIXELS_PER_INCH, transparent=True, pil_kwargs={"compress_level": 3}
         )
-    return picture(file.getvalue(), round(figure.get_figwidth() * PIXELS_PER_INCH), title, note)
+    width = round(figure.get_figwidth() * PIXELS_PER_INCH)
+    return Html(picture(file.getvalue(), width, title, note).markup, (figure,))
 
 
 def picture(png: bytes, width: int, title: str, note: str = "") -> Html:
@@ -92,14 +121,32 @@ def text(words: str) -> Html:
     return Html(f"<p>{html.escape(words)}</p>")
 
 
+def source(function: Any) -> Html:
+    """A function's code, if Python can find it."""
+    try:
+        code = textwrap.dedent(inspect.getsource(function))
+    except (OSError, TypeError):
+        return Html("")
+    look = "white-space:pre-wrap;font-size:.8rem;padding:.8em;background:#8881;border-radius:6px"
+    return Html(f'<pre style="{look}">{html.escape(code)}</pre>')
+
+
+def verdict(problems: Sequence[Any]) -> str:
+    """A run's checks in a few words, for a table."""
+    return f"failed: {', '.join(problem.code for problem in problems)}" if problems else "passed"
+
+
 def row(items: Iterable[Html], *, least: int | None = None) -> Html:
     """Figures side by side, wrapping where the page is narrow.
 
     With `least`, they shrink to fit two across, but not below that many pixels.
     """
+    items = list(items)
     shrink = f"max-width:max({least}px,50% - 4px);" if least else "max-width:100%;"
     cells = "".join(f'<div style="{shrink}min-width:0">{item.markup}</div>' for item in items)
-    return Html(f'<div style="display:flex;flex-wrap:wrap;gap:12px 8px">{cells}</div>')
+    return Html(
+        f'<div style="display:flex;flex-wrap:wrap;gap:12px 8px">{cells}</div>', _figures(items)
+    )
 
 
 def strip(title: str, items: Sequence[Html]) -> Html:
@@ -109,26 +156,34 @@ def strip(title: str, items: Sequence[Html]) -> Html:
         '<div style="width:295px;max-width:100%;padding-right:14px">'
         f'<div style="font-size:.85rem;font-weight:600">{html.escape(title)}</div>'
         f'<div style="display:grid;grid-template-columns:repeat({columns},minmax(0,1fr));gap:4px">'
-        f"{cells}</div></div>"
+        f"{cells}</div></div>",
+        _figures(items),
     )
 
 
-def table(rows: Sequence[Mapping[str, Any]]) -> Html:
-    """Rows with the same keys as a table, which scrolls sideways under its first column."""
+def table(rows: Sequence[Mapping[str, Any]], title: str = "") -> Html:
+    """Rows with the same keys as a table, under a title that says what they are of."""
 
-    def line(tag: str, cells: Iterable[Any]) -> str:
-        first = "text-align:left;position:sticky;left:0;background:var(--background,Canvas)"
+    def line(tag: str, cells: Mapping[str, Any]) -> str:
         return "".join(
-            f'<{tag} style="padding:3px 8px;border-bottom:1px solid #8884;vertical-align:bottom;'
-            f'{"text-align:right" if index else first}">{html.escape(str(cell))}</{tag}>'
-            for index, cell in enumerate(cells)
+            f'<{tag} title="{html.escape(name)}" style="padding:3px 8px;vertical-align:bottom;'
+            f'border-bottom:1px solid #8884;text-align:{"right" if index else "left"}">'
+            f"{html.escape(str(cells[name]))}</{tag}>"
+            for index, name in enumerate(rows[0])
         )
 
     if not rows or any(cells.keys() != rows[0].keys() for cells in rows):
         raise ValueError("rows must list one or more dicts with the same keys.")
-    body = "".join(f"<tr>{line('td', map(cells.get, rows[0]))}</tr>" for cells in rows)
+    head = line("th", {name: name for name in rows[0]})
+    body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in rows)
+    kind = "flowlib-wide" if len(rows[0]) > NARROW_COLUMNS else ""
     return Html(
-        '<div style="overflow-x:auto;max-width:100%"><table style="border-collapse:collapse;'
-        'font-size:.85rem;font-variant-numeric:tabular-nums">'
-        f"<thead><tr>{line('th', rows[0])}</tr></thead><tbody>{body}</tbody></table></div>"
+        f'<div style="overflow-x:auto;max-width:100%;font-size:.85rem">{_CARDS}'
+        f'<div style="font-weight:600;padding:0 8px">{html.escape(title)}</div>'
+        f'<table class="{kind}" style="border-collapse:collapse;font-variant-numeric:tabular-nums">'
+        f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
     )
+
+
+def _figures(items: Sequence[Html]) -> tuple[Figure, ...]:
+    return tuple(figure for item in items for figure in item.figures)

@@ -1,50 +1,104 @@
-"""Samplers side by side on one model: pair plots, mode weights and costs."""
+"""Samplers side by side on one model: its data, corner plots, mode weights and costs."""
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
+from scipy.spatial import KDTree
 
+from flowlib.models.sites import entry_name
 from flowlib.plots import page
 from flowlib.plots.page import Html
 from flowlib.plots.palette import colour
+from flowlib.results import clusters, corner
+from flowlib.results.interop import constants
+from flowlib.results.modes import mode_table
 from flowlib.results.result import Result
+from flowlib.targets.base import Target
 
 MAX_DOTS = 4000
 MAX_NAMES = 4
+MOST_COMPARED = 16  # coordinates by which a draw is given to a mode: those that differ most
 
-Results = Mapping[str, Result]  # by method, as the palette names them
+Results = Mapping[str, Result]  # by method, as the palette names them. The last one is `infer`'s.
 
 
-def points(results: Results) -> dict[str, np.ndarray]:
-    """Each method's draws as rows, all in the coordinates of the first one's target."""
-    target = next(iter(results.values())).target
-    return {method: np.concatenate(r.points_of(target)) for method, r in results.items()}
+def data(target: Target) -> Html:
+    """A model's first observed site, against the first of its arguments that is as long."""
+    observed = {} if target.posterior is None else target.posterior.model.observations()
+    if target.posterior is None or not observed:
+        return page.text("This model has no observed site to draw.")
+    name, y = next(iter(observed.items()))
+    given = constants(target.posterior.model, observed).items()
+    alike = ((label, x) for label, x in given if x.shape == y.shape)
+    label, x = next(alike, ("row", np.arange(y.size)))
+    stride = -(-y.size // MAX_DOTS)
+    figure, axes = page.panel(label, name, width=6, height=2.4)
+    axes.plot(x.ravel()[::stride], y.ravel()[::stride], "o", color=colour("truth"), markersize=4)
+    return page.show(figure, "The data")
+
+
+def entry_names(result: Result) -> list[str]:
+    """Every entry of the continuous latents: the first of each site, then the second, and so on."""
+    return [name for name, _ in _entries(result)]
+
+
+def columns(sites: Mapping[str, np.ndarray], names: Sequence[str], result: Result) -> np.ndarray:
+    """These entries of the result's sites, side by side on a last axis."""
+    entries = dict(_entries(result))
+    if unknown := [name for name in names if name not in entries]:
+        raise ValueError(f"names holds {unknown[0]!r}, which is no entry of a latent site.")
+    return np.stack([sites[entries[n][0]][(..., *entries[n][1])] for n in names], axis=-1)
 
 
 def pairs(results: Results, names: Sequence[str]) -> Html:
-    """A corner plot of some unconstrained coordinates for each method, on shared axes."""
+    """A corner plot of some entries for each method, in the model's own units and on shared axes."""
     if not 1 <= len(names) <= MAX_NAMES:
-        raise ValueError(f"names must list 1 to {MAX_NAMES} coordinates; got {len(names)}.")
-    known = next(iter(results.values())).target.coordinate_names
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"names holds {unknown[0]!r}, which is not in target.coordinate_names.")
-    chosen = [known.index(name) for name in names]
-    columns = {m: x[:: -(-len(x) // MAX_DOTS), chosen] for m, x in points(results).items()}
-    low, high = np.quantile(np.concatenate(list(columns.values())), [0.001, 0.999], axis=0)
-    limits = np.stack([low - 0.06 * (high - low), high + 0.06 * (high - low)], axis=1)
-    return page.row(_corner(x, names, limits, method) for method, x in columns.items())
+        raise ValueError(f"names must list 1 to {MAX_NAMES} entries; got {len(names)}.")
+    last = [*results.values()][-1]
+    rows = {m: np.concatenate(columns(r.samples, names, last)) for m, r in results.items()}
+    rows = {method: x[:: -(-len(x) // MAX_DOTS)] for method, x in rows.items()}
+    limits = np.array([corner.limits(own) for own in np.concatenate([*rows.values()]).T])
+    return page.row(_corner(x, names, limits, method) for method, x in rows.items())
 
 
-def modes(results: Results) -> Html | None:
-    """Each method's share of draws in each mode of the last one, if that has several."""
-    found = [*results.values()][-1].modes
-    if len(found) < 2:
+def mode_shares(results: Results) -> dict[str, np.ndarray]:
+    """Each method's share of draws in each mode of the last one. A draw goes with its nearest."""
+    last = [*results.values()][-1]
+    labels = np.argmax([mode.members.ravel() for mode in last.modes], axis=0)
+    with jax.enable_x64(True):
+        fold = last.sampler.found.symmetry.fold  # type: ignore[attr-defined]
+        each = [
+            fold(last.target, np.concatenate(r.points_of(last.target))) for r in results.values()
+        ]
+    x = clusters.cut_at_gaps(np.concatenate(each), last.description.turns)
+    own = x[-len(labels) :]
+    within = np.mean([own[labels == label].std(0) for label in np.unique(labels)], axis=0) + 1e-300
+    telling = np.argsort(-own.std(0) / within)[:MOST_COMPARED]
+    nearest = labels[KDTree((own / within)[:, telling]).query((x / within)[:, telling])[1]]
+    parts = np.split(nearest, np.cumsum([len(rows) for rows in each])[:-1])
+    shares = (np.bincount(part, minlength=len(last.modes)) / len(part) for part in parts)
+    return dict(zip(results, shares, strict=True))
+
+
+def modes(results: Results, title: str = "") -> Html | None:
+    """`mode_shares` as a table with each mode's place, or None if there is one mode."""
+    *others, (method, last) = results.items()
+    if len(last.modes) < 2:
         return None
-    return page.table([{"mode": str(k), "weight": mode.share} for k, mode in enumerate(found)])
+    header, *rows = mode_table(last.modes, last.description.latents)
+    shares, table = mode_shares(results), []
+    for index, (number, weight, *places) in enumerate(rows):
+        own = slice(index, index + 1 if index + 1 < len(rows) else None)
+        theirs = {name: f"{shares[name][own].sum():.1%}" for name, _ in others}
+        where = {f"{name} ": place for name, place in zip(header[2:], places, strict=True)}
+        table.append({"mode": number, **theirs, method: weight, **where})
+    return page.table(table, title)
 
 
-def costs(results: Results, seconds: Mapping[str, float]) -> Html:
+def costs(results: Results, seconds: Mapping[str, float], title: str = "") -> Html:
     """What each method delivered and what it spent, one column a method."""
 
     def facts(result: Result, time: float) -> dict[str, str]:
@@ -53,26 +107,38 @@ def costs(results: Results, seconds: Mapping[str, float]) -> Html:
         if result.log_evidence is not None:
             evidence = f"{result.log_evidence:.3f} ± {result.log_evidence_error:.3f}"
         return {
+            "checks": page.verdict(result.problems),
             "least effective draws": f"{result.min_ess:,.0f}",
             "largest R-hat": f"{r_hat:.3f}",
             "log evidence": evidence,
             "gradients": f"{result.num_gradients:,}",
             "seconds, with compiling": f"{time:.1f}",
-            "effective draws a second": f"{result.min_ess / time:,.1f}",
         }
 
     found = {method: facts(result, seconds[method]) for method, result in results.items()}
     labels = next(iter(found.values()))
-    return page.table([{"": label} | {m: f[label] for m, f in found.items()} for label in labels])
+    return page.table(
+        [{"": label} | {m: f[label] for m, f in found.items()} for label in labels], title
+    )
+
+
+def _entries(result: Result) -> list[tuple[str, Any]]:
+    sites = [
+        [(entry_name(site, index), (site, index)) for index in np.ndindex(draws.shape[2:])]
+        for site, draws in result.samples.items()
+        if site in result.description.latents
+    ]
+    return list(filter(None, itertools.chain(*itertools.zip_longest(*sites))))
 
 
 def _corner(x: np.ndarray, names: Sequence[str], limits: np.ndarray, method: str) -> Html:
-    figure, whole = page.panel(width=3.5, height=3.3 if len(names) > 1 else 2.2)
+    figure, whole = page.panel(width=4.7, height=4.5 if len(names) > 1 else 2.6)
     whole.remove()
     grid = figure.add_gridspec(len(names), len(names))
     for column, row in itertools.combinations_with_replacement(range(len(names)), 2):
         axes = page.style(figure.add_subplot(grid[row, column], xlim=limits[column]))
-        axes.locator_params(nbins=2 if len(names) > 2 else 3, min_n_ticks=1)
+        axes.locator_params(nbins=3, min_n_ticks=2, steps=[1, 2, 2.5, 5, 10])
+        axes.ticklabel_format(useOffset=False)
         if row == column:
             axes.hist(x[:, row], 70, range=limits[row], histtype="stepfilled", color=colour(method))
             axes.set_yticks([])
@@ -83,9 +149,10 @@ def _corner(x: np.ndarray, names: Sequence[str], limits: np.ndarray, method: str
             axes.set_ylabel("" if column else _short(names[row]), parse_math=False)
         axes.set_xlabel(_short(names[column]) if row == len(names) - 1 else "", parse_math=False)
         axes.tick_params(labelbottom=row == len(names) - 1, labelleft=column == 0)
+        axes.tick_params(axis="x", labelrotation=45 if len(names) > 2 else 0)
     return page.show(figure, method)
 
 
 def _short(name: str) -> str:
     """A label that fits under one panel, and keeps the index at its end."""
-    return name if len(name) <= 14 else f"{name[:8]}…{name[-5:]}"
+    return name if len(name) <= 16 else f"{name[:10]}…{name[-5:]}"

@@ -25,7 +25,7 @@ Extent = float | tuple[float, float, float, float]
 X, Z = ("x₁", "x₂"), ("z₁", "z₂")
 
 TRAILS = 30  # paths that are drawn as lines
-SIDE = 2.3  # inches: two fit across a phone, a little shrunk
+SIDE, LARGE_SIDE = 2.3, 3.3  # inches: two of the first fit across a phone, and one of the second
 MAX_DOTS = 5000
 PIXELS = 128
 
@@ -38,6 +38,7 @@ def density(
     method: str = "truth",
     through: Flow | None = None,
     extent: Extent = 3.0,
+    large: bool = False,
 ) -> Html:
     """The density of a 2-D target, or of its pullback `through` a flow."""
     if check_target(target).dim != 2:
@@ -52,7 +53,7 @@ def density(
     finite = np.isfinite(values)
     peak = np.quantile(values[finite], 0.999) if finite.any() else 0.0
     heights = np.exp(np.where(finite, np.minimum(values - peak, 0), -np.inf))
-    figure, axes = _square(box, X if through is None else Z)
+    figure, axes = _square(box, X if through is None else Z, large=large)
     axes.imshow(heights, shades(method), vmin=0, vmax=1, origin="lower", extent=box, aspect="auto")
     return page.show(figure, title, note)
 
@@ -67,11 +68,12 @@ def draws(
     labels: tuple[str, str] = X,
     board: bool = False,
     marks: ArrayLike | None = None,
+    large: bool = False,
 ) -> Html:
     """Draws shaped (..., 2), over the outline of the `board` or crosses at `marks`."""
     points = _rows(x)
     points = points[:: -(-len(points) // MAX_DOTS)]
-    figure, axes = _square(_box(extent), labels, board=board)
+    figure, axes = _square(_box(extent), labels, board=board, large=large)
     axes.plot(*points.T, ".", color=colour(method), markersize=2.2, markeredgewidth=0, alpha=0.7)
     if marks is not None:
         axes.plot(*_rows(marks).T, "+", color=INK, markersize=10)
@@ -84,9 +86,11 @@ def thumbnail(x: ArrayLike, method: str, note: str = "", *, extent: Extent = 3.0
     points = points[np.isfinite(points).all(1)]
     counts = np.histogramdd(points, 48, ((left, right), (bottom, top)))[0]
     full = np.quantile(counts[counts > 0], 0.9) if counts.any() else 1
-    file = io.BytesIO()
-    imsave(file, np.kron(counts.T, np.ones((3, 3))), 0, full, shades(method), origin="lower")
-    return page.picture(file.getvalue(), 96, "", note)
+    file, image = io.BytesIO(), np.kron(counts.T, np.ones((3, 3)))
+    imsave(file, image, 0, full, shades(method), origin="lower")  # far quicker than a figure's own
+    figure = Figure()
+    figure.figimage(image, cmap=shades(method), vmin=0, vmax=full, origin="lower", resize=True)
+    return Html(page.picture(file.getvalue(), 96, "", note).markup, (figure,))
 
 
 def paths(
@@ -100,7 +104,7 @@ def paths(
 ) -> Html:
     """Paths shaped (n, times, 2) on even times from 0 to 1: trails, and dots at time `until`."""
     every, now = _moment(points, until)
-    figure, axes = _square(_box(extent), X, board=True, side=3.2)
+    figure, axes = _square(_box(extent), X, board=True, large=True)
     trails = LineCollection(list(every[:TRAILS, : now + 1]), colors=colour(method), linewidths=0.8)
     axes.add_collection(trails, autolim=False)
     axes.plot(*every[:, now].T, ".", color=colour(method), markersize=2, mew=0, alpha=0.5)
@@ -115,7 +119,7 @@ def velocities(
     """The velocity at time `at` of paths shaped (n, times, 2), as the move in a tenth of a unit."""
     every, now = _moment(points, at)
     speeds = np.gradient(every, 1 / (every.shape[1] - 1), axis=1)[:, now]
-    figure, axes = _square(_box(extent), X, board=True, side=3.2)
+    figure, axes = _square(_box(extent), X, board=True, large=True)
     axes.quiver(
         *every[:, now].T, *speeds.T,
         color=colour(method), angles="xy", scale_units="xy", scale=10, width=0.005,
@@ -147,10 +151,11 @@ def cells(x: ArrayLike, method: str, title: str, note: str = "") -> Html:
     """The percentage of the draws in each filled cell of the checkerboard."""
     shares = scores.cell_shares(x)
     figure, axes = _square(_box(2.1), X, board=True)
-    axes.imshow(shares.T, shades(method), vmin=0, vmax=1.2, origin="lower", extent=_box(2.0))
+    axes.imshow(shares.T, shades(method), vmin=0, vmax=0.4, origin="lower", extent=_box(2.0))
     for i, j in np.argwhere(FILLED):
-        text = f"{shares[i, j]:.0%}" if shares[i, j] > scores.FOUND else "–"
-        axes.text(i - 1.5, j - 1.5, text, color=colour(method), ha="center", va="center", size=11)
+        label = {"color": "black", "size": 10, "ha": "center", "va": "center"}
+        plate = {"facecolor": "white", "edgecolor": "none", "boxstyle": "round,pad=0.15"}
+        axes.text(i - 1.5, j - 1.5, f"{shares[i, j]:.0%}", bbox=plate, **label)
     return page.show(figure, title, note)
 
 
@@ -159,9 +164,10 @@ def _square(
     labels: tuple[str, str],
     *,
     board: bool = False,
-    side: float = SIDE,
+    large: bool = False,
 ) -> tuple[Figure, Axes]:
     # Placed by hand: a layout engine would draw each of these many panels twice.
+    side = LARGE_SIDE if large else SIDE
     figure = Figure(figsize=(side, side))
     margin = 0.5 / side
     axes = page.style(figure.add_axes((margin, margin, 0.97 - margin, 0.97 - margin)))

@@ -33,14 +33,14 @@ def corner(modes: Sequence[Mode], sites: Sequence[str] | None, latents: Sequence
     side = max(3.2, PANEL * len(entries) + 0.8)
     figure = Figure(figsize=(side, side), layout="constrained")
     grid = figure.add_gridspec(len(entries), len(entries), wspace=0.02, hspace=0.02)
-    limits = [_limits(column) for column in x.T]
+    ends = [limits(column) for column in x.T]
     for column, row in itertools.combinations_with_replacement(range(len(entries)), 2):
-        axes = figure.add_subplot(grid[row, column], xlim=limits[column])
+        axes = figure.add_subplot(grid[row, column], xlim=ends[column])
         if row == column:
-            _histogram(axes, x[:, row], colours, limits[row])
+            _histogram(axes, x[:, row], colours, ends[row])
         else:
             _scatter(axes, x[:, column], x[:, row], colours)
-            axes.set_ylim(limits[row])
+            axes.set_ylim(ends[row])
         _label(axes, entries, row, column)
     if len(modes) > 1:
         _legend(figure, modes)
@@ -78,7 +78,8 @@ def _column(mode: Mode, entry: Entry) -> np.ndarray:
     return draws
 
 
-def _limits(column: np.ndarray) -> tuple[float, float]:
+def limits(column: np.ndarray) -> tuple[float, float]:
+    """The ends of an axis that shows all but the rarest of these draws."""
     low, high = np.quantile(column[np.isfinite(column)], [0.002, 0.998])
     margin = 0.06 * (high - low) or 0.5
     return low - margin, high + margin

@@ -21,7 +21,7 @@ def model_groups(
     replicated = [site.name for site in posterior.layout.having("observed") if predicted]
     groups = {
         "observed_data": observed,
-        "constant_data": _constants(posterior.model, observed),
+        "constant_data": constants(posterior.model, observed),
         "posterior_predictive": {name: predicted[name] for name in replicated},
     }
     if log_likelihood:
@@ -81,7 +81,7 @@ def _labelled(sets: dict[str, Any], coords: Mapping[str, Any]) -> dict[str, Any]
     }
 
 
-def _constants(model: Model, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def constants(model: Model, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The model's numeric arguments, other than the data that it observes."""
     found = {}
     for path, value in model.given.named(model.function).values().items():

@@ -5,15 +5,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from flowlib.flows.parts import Part, frozen
+from flowlib.flows.parts import Part, added, frozen
+from flowlib.flows.units import NO_KNEE, Warp, centre_and_spread, fit_warp, squash
 from flowlib.runtime import checks
-from flowlib.simulation.scaling import centre_and_spread, namespace, squash
 
 MAX_WIDTH = 1_000_000  # numbers in one observation
 MAX_JOINT = 256  # up to this width, correlations count in what is familiar
 MARGIN = 1.0  # how far past the training range, in standardised units, is still familiar
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy unless these are being traced, since it keeps float64 and compiles nothing."""
+    return jnp if checks.is_traced(arrays) else np
 
 
 class Observations(NamedTuple):
@@ -153,25 +160,34 @@ class Context(Part):
     mean: Any = frozen()
     whiten: Any = frozen()
     """Takes features less their mean to where the familiar ones lie in the unit ball."""
+    warp: Warp | None = added()
+    """What columns that span decades go through before all else."""
 
     @staticmethod
-    def of(layout: Layout, rows: np.ndarray, *, pooled: bool) -> "Context":
+    def of(layout: Layout, rows: np.ndarray, *, pooled: bool, warped: bool = True) -> "Context":
         """Measure training rows.
 
         If `pooled`, an array shares its units along all but its last axis, so that an image or
         a set keeps the symmetry that an embedding relies on.
         """
-        units = []
-        for array in layout.split(rows):
-            size = array[0].size
-            channels = array.shape[-1] if pooled and array.ndim > 1 else size
-            found = centre_and_spread(array.reshape(-1, channels))
-            units.append(np.tile(found, size // channels))
-        centre, spread = np.concatenate(units, axis=1)
+
+        def measured(measure: Any, rows: np.ndarray) -> np.ndarray:
+            found = []
+            for array in layout.split(rows):
+                size = array[0].size
+                channels = array.shape[-1] if pooled and array.ndim > 1 else size
+                found.append(np.tile(measure(array.reshape(-1, channels)), size // channels))
+            return np.concatenate(found, axis=1)
+
+        warp = Warp(*measured(_logarithms, rows))
+        warp = warp if warped and (warp.knee == 0).any() else None
+        rows = _unwarped(rows, warp)
+        centre, spread = measured(centre_and_spread, rows)
         features = _features(rows, centre, spread)
         low, high = _connected_range(features)
         usual = features[((features >= low) & (features <= high)).all(axis=1)]
-        return Context(layout, centre, spread, low - MARGIN, high + MARGIN, *_ellipsoid(usual))
+        reach = low - MARGIN, high + MARGIN, *_ellipsoid(usual)
+        return Context(layout, centre, spread, *reach, warp)
 
     def read(self, x: Any) -> Observations:
         """Observations with the right shapes, and no NaN or inf."""
@@ -184,12 +200,13 @@ class Context(Part):
 
     def features(self, rows: Any) -> Any:
         """Rows in standard units, with outliers pulled in."""
-        return _features(rows, self.centre, self.spread)
+        return _features(_unwarped(rows, self.warp), self.centre, self.spread)
 
     def is_unfamiliar(self, rows: np.ndarray) -> np.ndarray:
         """Whether each row is far out in some column, or in how its columns go together."""
         features = self.features(rows)
-        changed = (self.spread == 0) & ~np.isclose(rows, self.centre, rtol=1e-5, atol=0)
+        same = np.isclose(_unwarped(rows, self.warp), self.centre, rtol=1e-5, atol=0)
+        changed = (self.spread == 0) & ~same
         apart = (features < self.low) | (features > self.high) | changed
         radius = np.linalg.norm((features - self.mean) @ self.whiten, axis=1)
         return apart.any(axis=1) | (radius > 1)
@@ -197,8 +214,20 @@ class Context(Part):
     def check_loaded(self) -> None:
         width = self.layout.width
         shapes = {a.shape for a in (self.centre, self.spread, self.low, self.high, self.mean)}
+        shapes |= set() if self.warp is None else {self.warp.centre.shape}
         if shapes != {(width,)} or self.whiten.shape not in ((width, 0), (width, width)):
             raise ValueError("its arrays do not fit together")
+
+
+def _logarithms(rows: np.ndarray) -> np.ndarray:
+    """The centre, spread and knee of a warp that leaves alone all but the logarithmic columns."""
+    nothing = np.array([[0], [1], [NO_KNEE]]) * np.ones(rows.shape[1])
+    warp = fit_warp(rows)
+    return nothing if warp is None else np.where(warp.knee == 0, jax.tree.leaves(warp), nothing)
+
+
+def _unwarped(rows: Any, warp: Warp | None) -> Any:
+    return rows if warp is None else warp.inverse_point(rows)[0]
 
 
 def _features(rows: Any, centre: Any, spread: Any) -> Any:

@@ -14,8 +14,8 @@ from jax import Array
 from scipy.linalg import solve_triangular
 
 from flowlib.flows import Affine, Bounds, Flow
-from flowlib.flows.parts import Part, assemble, frozen
-from flowlib.simulation.scaling import KNEE, centre_and_spread, squash, stretch
+from flowlib.flows.parts import Part, added, assemble, frozen
+from flowlib.flows.units import KNEE, Warp, centre_and_spread, fit_warp, squash, stretch
 
 MARGIN = 0.02  # of the bounds, in spreads of the prior
 MAX_REGRESSORS = 1024
@@ -44,7 +44,7 @@ class Correlate(Flow):
 
 
 class Frame(Part):
-    """θ = bounds(shift(x) + scale · correlate(y)), for standard coordinates y."""
+    """θ = bounds(warp(shift(x) + scale · correlate(spread · y))), for standard coordinates y."""
 
     correlate: Correlate
     bounds: Bounds | None
@@ -52,6 +52,10 @@ class Frame(Part):
     slope: Any = frozen()
     """The shift's slope in the features of x. It has no rows where no regression was made."""
     scale: Any = frozen()
+    warp: Warp | None = added()
+    """For parameters whose prior spans decades."""
+    spread: Any = added()
+    """That of a `Committee`."""
 
     def shift(self, features: Any) -> Any:
         """The linear prediction of unbounded θ."""
@@ -60,13 +64,19 @@ class Frame(Part):
     def layers(self, shift: Any) -> list[Flow]:
         """The layers that follow the ODE, for one observation's shift."""
         zeros = np.zeros(shift.shape, np.float32)
-        units = assemble(Affine, origin=shift, unit=self.scale, offset=zeros, log_gain=zeros)
-        return [self.correlate, units, *([] if self.bounds is None else [self.bounds])]
+
+        def affine(origin: Any, unit: Any) -> Affine:
+            return assemble(Affine, origin=origin, unit=unit, offset=zeros, log_gain=zeros)
+
+        first = None if self.spread is None else affine(zeros, zeros + self.spread)
+        layers = first, self.correlate, affine(shift, self.scale), self.warp, self.bounds
+        return [layer for layer in layers if layer is not None]
 
     def check_loaded(self) -> None:
         row = (self.correlate.dim,)
         shapes = {self.intercept.shape, self.scale.shape, self.slope.shape[1:]}
-        if shapes != {row} or not (self.bounds is None or (self.bounds.dim,) == row):
+        shapes |= {(layer.dim,) for layer in (self.warp, self.bounds) if layer is not None}
+        if shapes != {row} or np.shape(self.spread):
             raise ValueError("its arrays do not fit together")
         if not (self.scale > 0).all():
             raise ValueError("a scale is not positive")
@@ -78,6 +88,8 @@ def fit_frame(
     features: np.ndarray | None,
     box: tuple[np.ndarray, np.ndarray] | None,
     fitted: np.ndarray,
+    *,
+    warped: bool = True,
 ) -> tuple[Frame, np.ndarray]:
     """A frame measured on the rows `fitted`, and all of θ in its coordinates."""
     centre, spread = centre_and_spread(theta)
@@ -90,6 +102,11 @@ def fit_frame(
         spread = np.where(constant, np.maximum(1e-6 * np.abs(centre), 1e-12), spread)
         theta = theta + constant * spread * rng.standard_normal(theta.shape)
     bounds, theta = (None, theta) if box is None else _unbound(theta, *box, spread)
+    if (warp := fit_warp(theta)) is not None and warped and (warp.knee == 0).any():
+        theta = warp.inverse_point(theta)[0]
+        centre, spread = centre_and_spread(theta)
+    else:
+        warp = None
     if features is None or features.shape[1] > min(len(fitted) // 20, MAX_REGRESSORS):
         features = np.zeros((len(theta), 0))
     design, standard = np.column_stack([np.ones(len(theta)), features]), (theta - centre) / spread
@@ -98,7 +115,7 @@ def fit_frame(
     root = np.linalg.cholesky(scatter / np.outer(scale, scale) + 1e-8 * np.eye(len(scale)))
     white = solve_triangular(root, ((standard - design @ coefficients) / scale).T, lower=True).T
     intercept, slope = centre + spread * coefficients[0], spread * coefficients[1:]
-    return Frame(Correlate(root), bounds, intercept, slope, spread * scale), squash(white)
+    return Frame(Correlate(root), bounds, intercept, slope, spread * scale, warp), squash(white)
 
 
 def _unbound(

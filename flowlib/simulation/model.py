@@ -18,11 +18,11 @@ from flowlib.flows.ode import MAX_DIM
 from flowlib.flows.parts import Part
 from flowlib.runtime import checks, compute
 from flowlib.simulation import solve
-from flowlib.simulation.context import Context, Layout, Observations
+from flowlib.simulation.committee import Committee, Encoders
+from flowlib.simulation.context import Context, Layout, Observations, namespace
 from flowlib.simulation.embedding import Embedding
 from flowlib.simulation.frame import Frame
 from flowlib.simulation.network import ConditionedField, Encoder, Trunk
-from flowlib.simulation.scaling import namespace
 
 TOLERANCE = 1e-5
 STEPS = 12  # that `given` starts from
@@ -43,8 +43,8 @@ class ConditionalFlow(Part):
     """
 
     path: ProbabilityPath
-    encoder: Encoder
-    trunk: Trunk
+    encoder: Any  # an `Encoder` or `Encoders`
+    trunk: Any  # a `Trunk` or a `Committee`
     context: Context
     frame: Frame
 
@@ -179,7 +179,13 @@ class ConditionalFlow(Part):
         return eqx.tree_at(lambda flow: flow.encoder.embedding, self, whole)
 
     def check_loaded(self) -> None:
-        kinds: tuple[Any, ...] = ProbabilityPath, Encoder, Trunk, Context, Frame
+        kinds: tuple[Any, ...] = (
+            ProbabilityPath,
+            Encoder | Encoders,
+            Trunk | Committee,
+            Context,
+            Frame,
+        )
         parts = self.path, self.encoder, self.trunk, self.context, self.frame
         inner = self.context.layout, self.encoder.embedding
         if not all(map(isinstance, parts + inner, (*kinds, Layout, Embedding | None))):

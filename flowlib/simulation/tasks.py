@@ -1,4 +1,4 @@
-"""Four simulators from the benchmark of Lueckmann et al. 2021, arXiv:2101.04653.
+"""Four simulators from the benchmark of Lueckmann et al. 2021, arXiv:2101.04653, and an epidemic.
 
 Each also has a likelihood and reference draws, so that a learned posterior can be checked.
 """
@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.stats import norm
+from jax.scipy.stats import binom, norm
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
@@ -33,6 +34,11 @@ class Task(abc.ABC):
     def summary(self) -> str:
         """The task in a sentence."""
         return str(self.__doc__).partition("\n")[0]
+
+    @property
+    def prior(self) -> Any:
+        """The prior as a NumPyro distribution."""
+        return dist.Uniform(*np.outer(self.bounds, np.ones(self.dim))).to_event(1)
 
     def simulations(self, key: Array, n: int) -> tuple[np.ndarray, np.ndarray]:
         """n prior draws θ, and the data x simulated from each."""
@@ -120,6 +126,10 @@ class GaussianLinear(Task):
 
     name, dim, data_dim, bounds = "Gaussian linear", 10, 10, None
 
+    @property
+    def prior(self) -> Any:
+        return dist.Normal(np.zeros(self.dim), 0.1**0.5).to_event(1)
+
     def _prior(self, rng: np.random.Generator, n: int) -> np.ndarray:
         return rng.normal(0, 0.1**0.5, (n, self.dim))
 
@@ -179,6 +189,51 @@ class SLCP(Task):
         return theta, _normal_pairs(np, pairs - pairs.mean(axis=0), theta.T, 3)
 
 
+class Epidemic(Task):
+    """Forty daily counts of new cases among 1,000 people, in a stochastic SIR model.
+
+    Each day a susceptible person is infected with probability 1 − exp(−βI/1000 − η), and the
+    infectious I then fall by the factor exp(−γ). θ holds log(β/0.5), log(γ/0.15), and half of
+    log(η/0.001), the rate of infection from outside.
+    """
+
+    name, dim, data_dim, bounds = "SIR epidemic", 3, 40, (-1.0, 1.0)
+    people: ClassVar[int] = 1000
+
+    def _days(self, xp: Any, theta: Any, cases: Any) -> list[Any]:
+        """For each day: the susceptible, the hazard and the new cases, which `cases` gives."""
+        beta, gamma = 0.5 * xp.exp(theta[..., 0]), 0.15 * xp.exp(theta[..., 1])
+        outside, well, ill, days = 0.001 * xp.exp(2 * theta[..., 2]), self.people, 0.0, []
+        for day in range(self.data_dim):
+            hazard = beta * ill / self.people + outside
+            days.append((well, hazard, new := cases(day, well, hazard)))
+            well, ill = well - new, ill * xp.exp(-gamma) + new
+        return days
+
+    def _simulate(self, rng: np.random.Generator, theta: np.ndarray) -> np.ndarray:
+        days = self._days(np, theta, lambda _, well, hazard: rng.binomial(well, -np.expm1(-hazard)))
+        return np.column_stack([new for *_, new in days]).astype(float)
+
+    def _log_likelihood(self, theta: Array, x: Array) -> Array:
+        well, hazard, new = map(jnp.array, zip(*self._days(jnp, theta, lambda day, *_: x[day])))  # noqa: B905
+        return binom.logpmf(new, well, -jnp.expm1(-hazard)).sum()
+
+    def _propose(self, rng: np.random.Generator, x: np.ndarray, n: int) -> tuple[np.ndarray, Any]:
+        def weigh(theta: np.ndarray) -> np.ndarray:
+            days = self._days(np, theta, lambda day, *_: x[day])
+            return sum(k * np.log(-np.expm1(-h)) - (well - k) * h for well, h, k in days)
+
+        from scipy import stats  # slow to import
+
+        # The prior's draws show where the posterior is, and a wide normal there proposes the rest.
+        theta = self._prior(rng, n)
+        heights = weigh(theta)
+        best = theta[np.argsort(-heights)[: max(50, np.sum(heights > heights.max() - 8))]]
+        wide = stats.multivariate_normal(best.mean(0), 2 * np.cov(best.T))
+        theta = wide.rvs(n, rng)
+        return theta, weigh(theta) - wide.logpdf(theta)
+
+
 def _normal_pairs(xp: Any, gaps: Any, theta: Any, freedom: int) -> Any:
     """The log density of SLCP's draws, given their gaps from the mean."""
     (aa, ab), (_, bb) = gaps.T @ gaps
@@ -188,10 +243,11 @@ def _normal_pairs(xp: Any, gaps: Any, theta: Any, freedom: int) -> Any:
 
 
 two_moons, gaussian_linear = TwoMoons(), GaussianLinear()
-gaussian_mixture, slcp = GaussianMixture(), SLCP()
+gaussian_mixture, slcp, epidemic = GaussianMixture(), SLCP(), Epidemic()
 ALL: dict[str, Task] = {
     "two_moons": two_moons,
     "gaussian_linear": gaussian_linear,
     "gaussian_mixture": gaussian_mixture,
     "slcp": slcp,
+    "epidemic": epidemic,
 }

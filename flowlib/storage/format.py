@@ -178,7 +178,8 @@ def _decode(node: Any, tensors: dict[str, np.ndarray], depth: int) -> Any:
             if kind not in Part.kinds:
                 raise ValueError(f"it names a class {kind[:80]!r} that is not defined here")
             cls = Part.kinds[kind]
-            if set(fields) != set(_saved(cls)):
+            later = {own.name for own in dataclasses.fields(cls) if own.metadata.get("added")}
+            if set(fields) | later != set(_saved(cls)):
                 raise ValueError(f"its {kind} has the wrong fields")
             empty = dict.fromkeys(field.name for field in dataclasses.fields(cls))
             part = assemble(cls, **empty | _decode({"dict": fields}, tensors, depth))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -10,22 +11,45 @@ import numpyro.distributions as dist
 
 
 class Example(NamedTuple):
-    """A model, its arguments, why it is hard, and its data as points to plot."""
+    """A model, its arguments, and why it is hard."""
 
     model: Callable[..., None]
     args: tuple[Any, ...]
     story: str
-    points: tuple[Any, Any]
-    labels: tuple[str, str]
 
 
-def rhythm(day: np.ndarray, y: np.ndarray) -> None:
-    frequency = numpyro.sample("frequency", dist.Uniform(0, 2.5))
-    phase = numpyro.sample("phase", dist.Uniform(-jnp.pi, jnp.pi))
-    noise = numpyro.sample("noise", dist.HalfNormal(1))
-    wave = jnp.sin(2 * jnp.pi * frequency * day + phase)
+def radial_velocity(
+    day: np.ndarray, period: Any, size: Any, eccentricity: Any, angle: Any, phase: Any
+) -> Any:
+    """The sum of Keplerian orbits, with Kepler's equation solved by Newton's method."""
+    mean = 2 * np.pi * day[:, None] / period + phase
+
+    def improved(anomaly: Any) -> Any:
+        error = anomaly - eccentricity * jnp.sin(anomaly) - mean
+        return anomaly - error / (1 - eccentricity * jnp.cos(anomaly))
+
+    anomaly = mean + 0.85 * eccentricity * jnp.sign(jnp.sin(mean))
+    for _ in range(4):
+        anomaly = improved(anomaly)
+    anomaly = improved(jax.lax.stop_gradient(anomaly))  # one step gives the exact derivative
+    radius = 1 - eccentricity * jnp.cos(anomaly)
+    across = (jnp.cos(anomaly) - eccentricity) / radius + eccentricity
+    along = jnp.sqrt(1 - eccentricity**2) * jnp.sin(anomaly) / radius
+    return jnp.sum(size * (across * jnp.cos(angle) - along * jnp.sin(angle)), -1)
+
+
+def planets(day: np.ndarray, error: np.ndarray, y: np.ndarray) -> None:
+    with numpyro.plate("planet", 2):
+        period = numpyro.sample("period", dist.LogUniform(1.0, 500.0))
+        size = numpyro.sample("size", dist.HalfNormal(10.0))
+        eccentricity = numpyro.sample("eccentricity", dist.Beta(0.867, 3.03))
+        angle = numpyro.sample("angle", dist.Uniform(0, 2 * np.pi))
+        phase = numpyro.sample("phase", dist.Uniform(0, 2 * np.pi))
+    offset = numpyro.sample("offset", dist.Normal(0, 10))
+    jitter = numpyro.sample("jitter", dist.HalfNormal(5))
+    mean = offset + radial_velocity(day, period, size, eccentricity, angle, phase)
     with numpyro.plate("night", len(day)):
-        numpyro.sample("y", dist.Normal(wave, noise), obs=y)
+        numpyro.sample("velocity", dist.Normal(mean, jnp.hypot(error, jitter)), obs=y)
 
 
 def schools(error: np.ndarray, y: np.ndarray) -> None:
@@ -54,46 +78,39 @@ def sceptic(x: np.ndarray, y: np.ndarray) -> None:
 def _examples() -> dict[str, Example]:
     """All of the data is simulated here."""
     rng = np.random.default_rng(0)
-    day = np.arange(24) + rng.normal(0, 0.015, 24)
-    light = np.sin(2 * np.pi * 0.2 * day + 0.5) + rng.normal(0, 0.4, 24)
+    day, precision = np.sort(rng.uniform(-350, 350, 60)), rng.uniform(1, 2, 60)
+    # Circular orbits, so that importing this compiles nothing.
+    orbits = 8 * np.cos(2 * np.pi * day / 12.3 + 3) + 5 * np.cos(2 * np.pi * day / 87 + 4.5)
+    velocity = rng.normal(orbits + 1, np.hypot(precision, 1))
     error = rng.uniform(9, 18, 8)
     effect = rng.normal(rng.normal(5, 3, 8), error)
     size = rng.normal(np.repeat([-4.0, 0.0, 5.0], 25), 1)
     dose = rng.normal(size=50)
     response = 8 * dose + rng.normal(0, 0.1, 50)
     return {
-        "A rhythm seen once a night": Example(
-            rhythm,
-            (day, light),
-            "A star is measured at nearly the same hour each night. A frequency and its aliases, "
-            "whole cycles a day apart, then fit almost equally well: several narrow modes, of "
-            "unequal weight.",
-            (day, light),
-            ("day", "brightness"),
+        "Two planets": Example(
+            planets,
+            (day, precision, velocity),
+            "Two planets pull a star to and fro. Hundreds of false periods each fit a part of the "
+            "data, the planets can swap names, and each angle joins up at 2π. It takes a minute.",
         ),
         "Eight schools, centred": Example(
             schools,
             (error, effect),
             "Eight noisy estimates share a mean, as in Rubin's (1981) study. When their spread "
             "`tau` is small, every `theta` is squeezed against `mu`: a funnel.",
-            (np.arange(1, 9), effect),
-            ("school", "estimated effect"),
         ),
         "Three clusters, unlabelled": Example(
             clusters,
             (size,),
             "Swapping the names of two clusters changes nothing, so there are six equal modes, and "
             "each centre should be at each place a third of the time. The labels are summed out.",
-            (size, rng.permutation(len(size))),
-            ("measurement", "row"),
         ),
         "A sceptical prior": Example(
             sceptic,
             (dose, response),
             "The prior wants a small slope and the data a large one. Calling the whole trend noise "
             "satisfies the prior, which makes a wide, inviting mode that holds almost no mass.",
-            (dose, response),
-            ("dose", "response"),
         ),
     }
 

@@ -48,6 +48,11 @@ def grow(draws: Draws, start: list[Gaussian]) -> Iterator[Proposal]:
             return
 
 
+def from_labels(draws: Draws, labels: np.ndarray) -> list[Gaussian]:
+    """The mixture that expectation–maximisation reaches from a first division of the draws."""
+    return _converge(draws, _maximise(draws, 1.0 * (labels == np.unique(labels)[:, None])))[0]
+
+
 def _worth_splitting(
     draws: Draws, parts: list[Gaussian], shares: np.ndarray, log_q: np.ndarray
 ) -> list[int]:

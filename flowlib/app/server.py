@@ -1,0 +1,46 @@
+"""`marimo run` on the packaged notebooks, with flowlib's own page in front of them."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+from marimo._cli.cli import main as marimo
+from marimo._server.registry import MIDDLEWARE_REGISTRY
+from starlette.authentication import has_required_scope
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from flowlib.export import gallery, pages
+from flowlib.runtime import compute
+
+# Visitors share these, so the time at the front door is used to import them.
+SLOW_IMPORTS = ("flowlib.plots", "flowlib.widgets", "numpyro", "blackjax")
+
+
+class FrontDoor:
+    """Answers in place of marimo's gallery, once marimo has let the visitor in."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+        cards = {f"?file={quote(path.name)}": gallery.card(path) for path in gallery.notebooks()}
+        self.page = pages.index(cards, live=True)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> Any:
+        is_door = scope["type"] == "http" and _asks_for_the_gallery(Request(scope))
+        await (HTMLResponse(self.page) if is_door else self.app)(scope, receive, send)
+
+
+def serve(arguments: Sequence[str]) -> None:
+    """Run until stopped. The arguments are those of `marimo run`."""
+    MIDDLEWARE_REGISTRY.register("flowlib", Middleware(FrontDoor))
+    compute.in_background(lambda: [importlib.import_module(name) for name in SLOW_IMPORTS])
+    marimo(["run", str(gallery.notebooks()[0].parent), *arguments], prog_name="flowlib")
+
+
+def _asks_for_the_gallery(request: Request) -> bool:
+    is_home = request.url.path.rstrip("/") == request.app.state.base_url.rstrip("/")
+    is_for_marimo = "file" in request.query_params or "access_token" in request.query_params
+    return is_home and not is_for_marimo and has_required_scope(request, ["read"])

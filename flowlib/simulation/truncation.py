@@ -1,0 +1,97 @@
+"""A prior cut down to where a posterior has its mass (Deistler, Gonçalves and Macke 2022).
+
+Within the cut the prior is unchanged, so simulations from it train a posterior with no correction.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.distributions import Distribution, constraints
+
+from flowlib.fitting.regression import gaussians, moments
+from flowlib.fitting.regression.draws import Draws
+from flowlib.fitting.regression.proposal import Proposal
+from flowlib.flows.parts import Part
+from flowlib.runtime import checks
+
+LEFT_OUT = 0.002  # of a posterior's draws, by its region
+COMPONENTS = 8
+WIDER = 1.8  # than the mixture, to propose evenly up to the edge of its region
+CANDIDATES = 50  # for each draw of the cut prior,
+LEAST_CANDIDATES = 100_000  # and at least this many
+
+
+class Prior:
+    """A NumPyro distribution as one of vectors, in NumPy's float64."""
+
+    def __init__(self, distribution: Any) -> None:
+        checks.instance("prior", distribution, Distribution, "Pass one such as dist.Uniform(0, 1).")
+        self.distribution, self.shape = distribution, distribution.shape()
+        support = distribution.support
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        if len(self.shape) > 1 or support.event_dim or support.is_discrete:
+            raise ValueError(
+                "prior must be of a number or a vector, each entry continuous and free between its "
+                f"own bounds; got shape {self.shape} and support {support}. Transform the "
+                "parameters inside the simulator."
+            )
+        self.dim = self.shape[0] if self.shape else 1
+        ends = getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
+        self.bounds = tuple(np.broadcast_to(np.asarray(end, float), self.dim) for end in ends)
+
+    def sample(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        with jax.enable_x64(True):
+            return np.array(self.distribution.sample(checks.new_key(rng), (n,)), float).reshape(
+                n, -1
+            )
+
+    def log_prob(self, theta: np.ndarray) -> np.ndarray:
+        inside = ((theta > self.bounds[0]) & (theta < self.bounds[1])).all(1)
+        safe = np.where(inside[:, None], theta, theta[inside.argmax()]).reshape(-1, *self.shape)
+        with jax.enable_x64(True):
+            terms = np.asarray(self.distribution.log_prob(safe)).reshape(len(theta), -1)
+        return np.where(inside, terms.sum(1), -np.inf)
+
+
+class Region(Part):
+    """Where a mixture of normals has a log density above `level`."""
+
+    mixture: Proposal
+    wider: Proposal
+    level: float
+
+    @staticmethod
+    def around(rng: np.random.Generator, theta: np.ndarray) -> "Region":
+        """The region that holds nearly all of these draws."""
+        from scipy.cluster.vq import kmeans2  # slow to import
+
+        even = np.full(len(theta), 1 / len(theta))
+        centre, spread = moments.centre_and_spread(theta)
+        labels = kmeans2((theta - centre) / spread, COMPONENTS, minit="++", rng=rng)[1]
+        draws = Draws(theta, even, even, theta, len(theta))  # densities and gradients go unused
+        parts = gaussians.from_labels(draws, labels)
+        mixture = gaussians.to_proposal(parts)
+        wider = gaussians.to_proposal([own._replace(factor=WIDER * own.factor) for own in parts])
+        return Region(mixture, wider, float(np.quantile(mixture.log_prob(theta), LEFT_OUT)))
+
+
+def within(regions: list[Region], theta: np.ndarray) -> np.ndarray:
+    """Which rows lie in all of the regions."""
+    inside = [region.mixture.log_prob(theta) > region.level for region in regions]
+    return np.all([np.ones(len(theta), bool), *inside], axis=0)
+
+
+def draw(rng: np.random.Generator, prior: Prior, regions: list[Region], n: int) -> np.ndarray:
+    """n distinct draws of the prior within the regions, resampled from many by their weights."""
+    if not regions:
+        return prior.sample(rng, n)
+    half, wider = max(LEAST_CANDIDATES, CANDIDATES * n) // 2, regions[-1].wider
+    theta = np.concatenate([prior.sample(rng, half), wider.sample(rng, half)])
+    log_prior = prior.log_prob(theta)
+    log_weights = log_prior - np.logaddexp(log_prior, wider.log_prob(theta))
+    log_weights[~within(regions, theta)] = -np.inf
+    if np.isfinite(log_weights).sum() < n:  # the last region lies outside the others
+        return draw(rng, prior, regions[:-1], n)
+    return theta[np.argsort(-log_weights - rng.gumbel(size=len(theta)))[:n]]

@@ -1,0 +1,86 @@
+"""Points in motion, played and scrubbed in the browser with no kernel."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import traitlets
+
+from flowlib.widgets.host import HERE, Widget
+
+FAR = 1e6  # windows from the centre, past which a point is as good as at infinity
+
+
+class Layer(NamedTuple):
+    """Points shaped (frame, point, coordinate), and how they are drawn.
+
+    "dots" shows the present frame, "heap" every frame so far, and "trails" the last `length`
+    frames as lines. "lines" joins each run of `length` points.
+    """
+
+    points: np.ndarray
+    colour: str
+    style: Literal["dots", "heap", "trails", "lines"] = "dots"
+    length: int = 1
+    panel: int = 0
+
+
+class Shot(NamedTuple):
+    """A part of a film. Its captions are shown in turn, over equal shares of its time."""
+
+    title: str
+    layers: Sequence[Layer]
+    captions: Sequence[str]
+    window: np.ndarray
+    """The least and the greatest value in view, shaped (2, coordinate)."""
+    seconds: float
+    glide: bool = True
+    """Whether a point is the same one from frame to frame, and so can move smoothly."""
+
+
+class Film(Widget):
+    """Shots in turn, on any two of the coordinates `names`, in one or more titled panels.
+
+    `outline` holds fixed lines shaped (line, point, 2), for a film with two coordinates.
+    """
+
+    _modules = ("dom", "screen", "film")
+    _css = HERE / "film.css"
+    _reel = traitlets.Dict().tag(sync=True)
+
+    def __init__(
+        self,
+        shots: Sequence[Shot],
+        names: Sequence[str],
+        *,
+        panels: Sequence[str] = ("",),
+        outline: np.ndarray | None = None,
+    ) -> None:
+        # Points travel in float32, in units of the last window, so that no digit of it is lost.
+        low, high = shots[-1].window
+        centre, half = (low + high) / 2, (high - low) / 2
+
+        def units(points: np.ndarray) -> np.ndarray:
+            return np.nan_to_num((points - centre) / half, nan=FAR).clip(-FAR, FAR)
+
+        def packed(layer: Layer) -> dict[str, Any]:
+            frames, count, _ = layer.points.shape
+            points = units(layer.points).astype("<f4").tobytes()
+            return layer._asdict() | {"points": points, "frames": frames, "count": count}
+
+        reel = {
+            "names": list(names),
+            "centre": centre.tolist(),
+            "half": half.tolist(),
+            "panels": list(panels),
+            "outline": [] if outline is None else units(outline).tolist(),
+            "shots": [
+                shot._asdict()
+                | {"layers": [*map(packed, shot.layers)], "window": units(shot.window).tolist()}
+                for shot in shots
+            ],
+        }
+        super().__init__(_reel=reel)
+
+    def set_state(self, sync_data: dict[str, Any]) -> None:
+        """The browser has nothing to say."""

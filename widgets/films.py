@@ -1,0 +1,113 @@
+"""The films that the notebooks show: a flow in time, a flow layer by layer, and a run of `infer`."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from flowlib.flows.base import Flow, check_flow
+from flowlib.inference.symmetry import Symmetry
+from flowlib.plots import pairs
+from flowlib.plots.palette import INK, colour
+from flowlib.results.result import Result
+from flowlib.targets.examples import FILLED
+from flowlib.widgets.film import Film, Layer, Shot
+
+TRAILS = 30  # paths that are drawn as lines
+GRID_LINES, LINE_POINTS, CLOUD = 9, 150, 3000
+GRID_COLOURS = "#0072b2", "#e69f00"  # two, so that a swap of the coordinates shows
+MOST_ENTRIES = 48  # that a film of `infer` offers as axes
+DRAWS_SHOWN, JUMPS_SHOWN = 250, 3  # of each chain
+
+
+def through_time(paths: np.ndarray, method: str, captions: Sequence[str]) -> Film:
+    """Paths shaped (point, time, 2), over the outline of the checkerboard."""
+    frames = np.asarray(paths).swapaxes(0, 1)
+    layers = [Layer(frames, colour(method)), Layer(frames[:, :TRAILS], INK, "trails", len(frames))]
+    square = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) - 2
+    shot = Shot("", layers, captions, _square(3), seconds=6)
+    return Film([shot], ["x₁", "x₂"], outline=np.argwhere(FILLED)[:, None] + square)
+
+
+def layer_by_layer(layers: Sequence[Flow], titles: Sequence[str]) -> Film:
+    """A square grid and normal draws, as each layer in turn moves them."""
+    lines = np.meshgrid(np.linspace(-2, 2, GRID_LINES), np.linspace(-2, 2, LINE_POINTS))
+    upright = np.stack([own.T.ravel() for own in lines], -1)
+    cloud = np.random.default_rng(0).standard_normal((CLOUD, 2))
+    after, shots = np.concatenate([upright, upright[:, ::-1], cloud]).astype(np.float32), []
+    for layer, title in zip([None, *layers], ["The base", *titles], strict=True):
+        before = after
+        if layer is not None:
+            after = np.asarray(check_flow(layer, 2, of="the grid").forward(before))
+        # Each move is followed by a rest, in which to see what it did.
+        *grids, dots = np.split(np.stack([before, after, after]), [len(upright), -CLOUD], axis=1)
+        drawn = [
+            Layer(g, c, "lines", LINE_POINTS) for g, c in zip(grids, GRID_COLOURS, strict=True)
+        ]
+        seconds = 0.6 if layer is None else 2.0
+        shots.append(Shot(title, [Layer(dots, INK), *drawn], [title], _square(4), seconds))
+    return Film(shots, ["x₁", "x₂"])
+
+
+def inference(result: Result, beside: Result, first: Sequence[str] = ()) -> Film:
+    """What `infer` did, stage by stage and in the model's own units, beside the chains of `nuts`.
+
+    The entries that are named `first` start as the axes.
+    """
+    names = list(dict.fromkeys([*first, *pairs.entry_names(result)]))[:MOST_ENTRIES]
+    names, ours = names * (2 if len(names) == 1 else 1), colour("infer")
+    chains, others = (pairs.columns(own.samples, names, result) for own in (result, beside))
+    last = _window(np.concatenate([*chains, *others]), 0.002)
+    behind = Layer(others[:, :DRAWS_SHOWN].swapaxes(0, 1), colour("NUTS"), "heap", panel=1)
+
+    def shot(title: str, x: np.ndarray, captions: list[str], is_path: bool) -> Shot:
+        points = pairs.columns(_sites(result, x), names, result)
+        ends = np.concatenate([last, _window(np.concatenate(points), 0.05)])
+        layer = Layer(points, ours, "trails" if is_path else "dots", len(points))
+        return Shot(title, [layer], captions, np.array([ends.min(0), ends.max(0)]), 4, is_path)
+
+    explored, rounds, shots = result.stages["explore"], result.stages["adapt"].rounds, []
+    if (paths := explored.searched.paths).size:
+        caption = f"{paths.shape[1]} of {explored.searched.climbs:,} climbs set out to find maxima."
+        shots.append(shot("Climbing", paths, [caption], True))
+    if explored.cooled is not None and explored.cooled.particles.size:
+        betas, particles = explored.cooled.betas, explored.cooled.particles
+        captions = [f"Particles cool from the prior to the posterior: β = {b:.2g}." for b in betas]
+        shots.append(shot("Cooling", _scattered(result, particles), captions, False))
+    if rounds:
+        captions = [
+            f"Draws of fit {number}, a flow whose jumps are accepted {own.jump_rate:.0%} of the time."
+            for number, own in enumerate(rounds, 1)
+        ]
+        draws = _scattered(result, np.array([own.flow_draws for own in rounds]))
+        shots.append(shot("Fitting", draws, captions, False))
+    heaps = [Layer(chains[:, :DRAWS_SHOWN].swapaxes(0, 1), ours, "heap"), behind]
+    trails = [heap._replace(style="trails", length=JUMPS_SHOWN) for heap in heaps]
+    caption = f"The first {len(heaps[0].points)} draws of each chain, and of those of NUTS."
+    shots.append(Shot("Sampling", heaps + trails, [caption], last, 14))
+    return Film(shots, names, panels=["infer", "NUTS, which only samples"])
+
+
+def _sites(result: Result, x: np.ndarray) -> dict[str, np.ndarray]:
+    with jax.enable_x64(True):
+        return jax.tree.map(np.asarray, result.require_target("A film").constrain(x))
+
+
+def _scattered(result: Result, x: np.ndarray) -> np.ndarray:
+    """Points of one symmetric copy, spread over all of them as the draws are."""
+    symmetry: Symmetry = result.sampler.found.symmetry  # type: ignore[attr-defined]
+    if symmetry.order == 1:
+        return x
+    with jax.enable_x64(True):
+        rows = symmetry.scatter(np.random.default_rng(0), result.target, np.concatenate(x))
+    return rows.reshape(x.shape)
+
+
+def _window(rows: np.ndarray, tail: float) -> np.ndarray:
+    low, high = np.nanquantile(np.where(np.isfinite(rows), rows, np.nan), [tail, 1 - tail], axis=0)
+    margin = np.where(high > low, 0.08 * (high - low), 0.5)
+    return np.array([low - margin, high + margin])
+
+
+def _square(half: float) -> np.ndarray:
+    return np.array([[-half, -half], [half, half]], float)
