@@ -1,15 +1,15 @@
-"""`fit_posterior`, with its defaults, on four tasks of sbibm (Lueckmann et al. 2021).
+"""`fit_posterior` and `fit_sequential`, with their defaults, on the tasks of `flowlib.simulation`.
 
-    python -m benchmarks.simulation FOLDER [row ...] [--seed N] [--folds N] [--smoke]
+    python -m benchmarks.simulation FOLDER [row ...] [--seed N] [--folds N] [--own] [--smoke]
 
-FOLDER has a TASK.npz for each task, with `observations` (k, data dimension) and `references`
-(k, 10000, dimension). A row is named OBJECTIVE/BUDGET/TASK, and any start of a name, such as
-flow_matching/1e4, chooses all that match. The row `memory` makes a million draws.
+FOLDER has a TASK.npz for each task of sbibm (Lueckmann et al. 2021), with `observations` (k, data
+dimension) and `references` (k, 10000, dimension). With --own there are ten observations from the
+prior instead, against the tasks' exact posteriors. A row is named METHOD/BUDGET/TASK, and any start
+of a name, such as sequential/1e3, chooses all that match. The row `memory` makes a million draws.
 
 The score is C2ST: how often a classifier tells our draws from the reference's. 0.5 is perfect.
-The classifier takes far longer than training. --folds scores only the first N of its five folds,
-which estimates the same accuracy with more noise.
-Results are kept in benchmarks/results, and the table shows all that are there.
+--folds scores only the first N of its five folds, which estimates the same accuracy with more
+noise. Results are kept in benchmarks/results, and the table shows all that are there.
 """
 
 import argparse
@@ -27,19 +27,18 @@ import flowlib
 from benchmarks import stored
 from flowlib.simulation import tasks
 
-RUNS = ("flow_matching/1e4", "flow_matching/1e5", "score_matching/1e4", "score_matching/1e5")
-ROWS = [f"{run}/{task}" for run in RUNS for task in tasks.ALL]
+SBIBM = ("two_moons", "gaussian_linear", "gaussian_mixture", "slcp")
+RUNS = [f"{name}_matching/{budget}" for name in ("flow", "score") for budget in ("1e4", "1e5")]
+ROWS = [f"{run}/{task}" for run in (*RUNS, "sequential/1e3", "sequential/1e4") for task in SBIBM]
+OWN, DRAWS = 10, 10_000
 
-# Published means: neural posterior estimation in Lueckmann et al. 2021, and GenSBI's best.
+# The best published means, in the order of SBIBM: of that paper's eight methods for a sequential
+# fit, and of its neural posterior estimation and GenSBI for the others.
 PUBLISHED = {
-    "1e4/two_moons": (0.606, 0.549),
-    "1e4/gaussian_linear": (0.552, 0.714),
-    "1e4/gaussian_mixture": (0.615, 0.554),
-    "1e4/slcp": (0.901, 0.833),
-    "1e5/two_moons": (0.542, 0.525),
-    "1e5/gaussian_linear": (0.506, 0.501),
-    "1e5/gaussian_mixture": (0.548, 0.510),
-    "1e5/slcp": (0.831, 0.602),
+    "sequential/1e3": (0.643, 0.628, 0.669, 0.921),
+    "sequential/1e4": (0.554, 0.536, 0.551, 0.713),
+    "matching/1e4": (0.549, 0.552, 0.554, 0.833),
+    "matching/1e5": (0.525, 0.501, 0.510, 0.602),
 }
 
 
@@ -62,28 +61,42 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
     return result, time.perf_counter() - wall, time.process_time() - cpu
 
 
-def measure(row: str, folder: Path | None, seed: int, folds: int) -> dict[str, Any]:
-    """One row. With no folder it is a tiny run against the task's own reference draws."""
-    objective, budget, name = row.split("/")
-    task, keys = tasks.ALL[name], jax.random.split(jax.random.key(seed), 3)
-    theta, x = task.simulations(keys[0], int(float(budget)) if folder else 200)
+def cases(name: str, folder: Path | None, count: int, draws: int) -> tuple[Any, Any]:
+    """Observations and their reference draws: sbibm's, or with no folder the task's own."""
     if folder:
         data = np.load(folder / f"{name}.npz")
-        observations, references, options = data["observations"], data["references"], {}
-    else:
-        observations, references = x[:1], task.reference(keys[0], x[0], 50)[None]
-        options = {"num_steps": 20, "width": 8, "depth": 1}
-    fit, wall, cpu = timed(
-        lambda: flowlib.fit_posterior(
-            keys[1], theta, x, objective=objective, bounds=task.bounds, **options
-        )
+        return data["observations"], data["references"]
+    task, key = tasks.ALL[name], jax.random.key(2021)
+    observations = task.simulations(key, count)[1]
+    return observations, [task.reference(key, x, draws) for x in observations]
+
+
+def measure(row: str, observations: Any, references: Any, seed: int, folds: int) -> dict[str, Any]:
+    method, budget, name = row.split("/")
+    task, keys, size = (
+        tasks.ALL[name],
+        jax.random.split(jax.random.key(seed), 3),
+        int(float(budget)),
     )
-    n = references.shape[1]
-    fit.flow.sample(keys[2], 1, observations)  # compile before timing
-    draws, _, drawing = timed(lambda: fit.flow.sample(keys[2], n, observations))
-    scores = [c2st(*pair, folds) for pair in zip(references, np.asarray(draws), strict=True)]
-    rate = n * len(observations) / drawing
-    return {"row": row, "folds": folds, "c2st": scores, "wall": wall, "cpu": cpu, "rate": rate}
+    n, quiet = len(references[0]), {"progress_bar": False}
+    if method == "sequential":
+        draws, seconds, flagged = [], [], 0
+        for index, x in enumerate(observations):
+            key, start = jax.random.fold_in(keys[1], index), time.process_time()
+            fit = flowlib.fit_sequential(
+                key, task.simulate, task.prior, x, num_simulations=size, **quiet
+            )
+            seconds.append(time.process_time() - start)
+            draws.append(np.asarray(fit.flow.sample(keys[2], n)))
+            flagged += bool(fit.problems)
+        cpu = max(seconds)
+    else:
+        theta, x = task.simulations(keys[0], size)
+        options = {"objective": method, "bounds": task.bounds, **quiet}
+        fit, _, cpu = timed(lambda: flowlib.fit_posterior(keys[1], theta, x, **options))
+        draws, flagged = np.asarray(fit.flow.sample(keys[2], n, observations, **quiet)), None
+    scores = [c2st(*pair, folds) for pair in zip(references, draws, strict=True)]
+    return {"row": row, "folds": folds, "c2st": scores, "cpu": cpu, "flagged": flagged}
 
 
 def memory() -> str:
@@ -98,17 +111,15 @@ def memory() -> str:
 
 
 def print_table(results: list[dict[str, Any]]) -> None:
-    """A line for each row, with means over its seeds."""
     lines = []
-    for row in ROWS:
-        if runs := [result for result in results if result["row"] == row]:
-            means = [np.mean([run[name] for run in runs]) for name in ("c2st", "cpu", "rate")]
-            folds, published = min(run["folds"] for run in runs), PUBLISHED[row.partition("/")[2]]
-            lines.append([row, len(runs), means[0], folds, *published, *means[1:]])
-    stored.print_table(
-        ["row", "seeds", "C2ST", "folds", "NPE", "GenSBI", "training, CPU s", "draws a CPU second"],
-        lines,
-    )
+    for result in results:
+        run, _, name = result["row"].rpartition("/")
+        best = next((v[SBIBM.index(name)] for k, v in PUBLISHED.items() if run.endswith(k)), None)
+        scores = result["c2st"]
+        figures = np.mean(scores), max(scores), result["folds"], best, result["flagged"]
+        lines.append([result["row"], len(scores), *figures, result["cpu"]])
+    header = ["row", "observations", "mean C2ST", "worst", "folds", "best published", "flagged"]
+    stored.print_table([*header, "most CPU s"], lines)
 
 
 def main() -> None:
@@ -117,10 +128,13 @@ def main() -> None:
     parser.add_argument("rows", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folds", type=int, default=5, choices=range(1, 6))
+    parser.add_argument("--own", action="store_true")
     parser.add_argument("--smoke", action="store_true")
     arguments = parser.parse_args()
     if arguments.smoke:
-        return print_table([measure(ROWS[0], None, arguments.seed, 1)])
+        return print_table(
+            [measure("sequential/1e2/two_moons", *cases(SBIBM[0], None, 1, 50), 0, 1)]
+        )
     if arguments.folder is None or not (arguments.folder / "slcp.npz").is_file():
         parser.error("give the folder that holds sbibm's slcp.npz and the other tasks' files")
     starts = tuple(arguments.rows) or ("",)
@@ -129,12 +143,12 @@ def main() -> None:
             parser.error(f"no row starts with {start!r}; the rows are {', '.join(ROWS)}, memory")
     if "memory".startswith(starts):
         print(memory())  # first, while the process's peak is still its own
-    kept = stored.read("simulation", False) or {}
+    label = f"simulation_{'own' if arguments.own else 'sbibm'}_{arguments.seed}_{{}}".format
     for row in (row for row in ROWS if row.startswith(starts)):
-        result = measure(row, arguments.folder, arguments.seed, arguments.folds)
-        kept[f"{row}/{arguments.seed}"] = result
-        stored.write("simulation", kept, False)
-    print_table(list(kept.values()))
+        found = cases(row.split("/")[2], None if arguments.own else arguments.folder, OWN, DRAWS)
+        result = measure(row, *found, arguments.seed, arguments.folds)
+        stored.write(label(row.replace("/", "_")), result, False)
+    print_table([*filter(None, (stored.read(label(row.replace("/", "_")), False) for row in ROWS))])
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks import applied, hard, large, models, posteriordb, science, tutorials
+from benchmarks import applied, hard, held_out, large, models, posteriordb, science, tutorials
 from benchmarks.cases import Case
 
 SUITES = {
@@ -12,8 +12,9 @@ SUITES = {
     "applied": [*applied.MODELS, "varying_slopes"],
     "large": [*large.CASES],
     "science": [*science.CASES],
+    "held_out": [*held_out.CASES],
 }
-BUILDERS = models.BUILT | hard.CASES | large.CASES | science.CASES
+BUILDERS = models.BUILT | hard.CASES | large.CASES | science.CASES | held_out.CASES
 
 
 def needs_data(name: str) -> bool:

@@ -13,7 +13,7 @@ from flowlib.results.problems import Problem
 from flowlib.results.result import Result
 from flowlib.sampling.hamiltonian import neutra, nuts
 from flowlib.sampling.importance import importance_sample
-from flowlib.simulation import calibrate, fit_posterior
+from flowlib.simulation import calibrate, fit_posterior, fit_sequential
 from flowlib.storage.format import FileFormatError
 from flowlib.storage.saving import load, save
 from flowlib.targets import Target, pullback
@@ -31,6 +31,7 @@ __all__ = [
     "fit_flow_matching",
     "fit_max_likelihood",
     "fit_posterior",
+    "fit_sequential",
     "fit_variational",
     "flows",
     "importance_sample",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from flowlib.flows import Flow
+from flowlib.flows import Affine, Flow
 from flowlib.results.problems import Problem
 from flowlib.runtime import checks
 from flowlib.sampling.hamiltonian import neutra, nuts
@@ -38,12 +38,14 @@ def trial(
     *,
     model_args: Sequence[Any] = (),
     num_samples: int = 1000,
+    jumps: bool = False,
     progress_bar: bool = True,
     **options: Any,
 ) -> Trial:
     """Run `nuts`, or with a flow `neutra`, on a target or on a NumPyro model with a site "x".
 
-    NeuTra is run as published, with no jumps. `options` go to the sampler.
+    NeuTra is run as published, unless `jumps` adds proposals from the base. With no flow they come
+    from a standard normal, for a model that is written in the base. `options` go to the sampler.
     The first 100 draws compile everything, and the rest are timed.
     """
     rng = checks.generator(key)
@@ -51,10 +53,12 @@ def trial(
     seen = target if isinstance(target, Target) else Target.from_numpyro(target, model_args)
     options |= {"num_samples": UNTIMED, "progress_bar": progress_bar}
     first = checks.new_key(rng)
+    if flow is None and jumps:
+        flow = Affine(np.zeros(seen.dim), 1.0)
     result = (
         nuts(first, seen, **options)
         if flow is None
-        else neutra(first, seen, flow, jumps=False, **options)
+        else neutra(first, seen, flow, jumps=jumps, **options)
     )
     if "x" not in result.samples:
         raise ValueError(f'The model has no site "x" to score; it has {list(result.samples)}.')

@@ -51,7 +51,6 @@ def _(mo):
     import jax
     import numpy as np
 
-    import flowlib
     from flowlib import cache, flows, plots, scores, targets
     from flowlib.cache import cached
     from flowlib.fitting.sweep import sweep

@@ -60,15 +60,18 @@ def _(mo):
     from flowlib import cache, flows, plots, scores, targets
     from flowlib.cache import cached
     from flowlib.fitting.sweep import sweep
-    from flowlib.trials import trial
-    from flowlib.widgets import GradientViewer
+    from flowlib.trials import Trial, trial
+    from flowlib.widgets import GradientViewer, choices
 
     cache.keep_compilations()
     plots.NOTEBOOK_STYLE
     return (
         GradientViewer,
         TransformReparam,
+        Trial,
+        cache,
         cached,
+        choices,
         dist,
         flowlib,
         flows,
@@ -84,12 +87,10 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    sharpness = mo.ui.slider(
-        steps=[5, 10, 20, 40], value=20, label="Sharpness s", show_value=True, debounce=True
-    )
-    seed = mo.ui.dropdown(list(range(10)), value=0, label="Seed")
-    mo.hstack([sharpness, seed], justify="start", wrap=True, gap=1)
+def _(choices):
+    sharpness = choices.slider("sharpness", [5, 10, 20, 40], 20, "Sharpness s")
+    seed = choices.menu("seed", range(10), 0, "Seed")
+    choices.row(sharpness, seed)
     return seed, sharpness
 
 
@@ -97,6 +98,12 @@ def _(mo):
 def _(jax, seed):
     key = jax.random.key(seed.value)
     return (key,)
+
+
+@app.cell(hide_code=True)
+def _(seed, sharpness):
+    setting = f"s = {sharpness.value}, seed {seed.value}"
+    return (setting,)
 
 
 @app.cell(hide_code=True)
@@ -148,14 +155,9 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    matching_steps = mo.ui.slider(
-        steps=[250, 1000, 2500, 5000, 10_000, 15_000],
-        value=2500,
-        label="Flow-matching steps",
-        show_value=True,
-        debounce=True,
-    )
+def _(choices):
+    _steps = [250, 1000, 2500, 5000, 10_000, 15_000]
+    matching_steps = choices.slider("matching", _steps, 2500, "Flow-matching steps")
     matching_steps
     return (matching_steps,)
 
@@ -163,23 +165,18 @@ def _(mo):
 @app.cell(hide_code=True)
 def _(cached, flowlib, key, matching_steps, mo, np, truth):
     matched = cached(flowlib.fit_flow_matching)(key, truth, num_steps=matching_steps.value).flow
-
-    def round_trip(flow, z):
-        transform = flow.to_transform()  # a NumPyro Transform
-        x = transform(z)
-        return x, transform.inv(x)
-
     base = np.random.default_rng(0).standard_normal((4000, 2), np.float32)
-    pushed, returned = cached(round_trip)(matched, base)
+    pushed = cached(matched.forward)(base)  # matched.to_transform() is this map for NumPyro
+    returned = cached(matched.inverse)(pushed[:256])
     mo.show_code()
     return base, matched, pushed, returned
 
 
 @app.cell(hide_code=True)
 def _(base, mo, np, returned):
-    round_trip_error = float(np.abs(returned - base).max())
+    round_trip_error = float(np.abs(returned - base[: len(returned)]).max())
     mo.md(
-        f"Over {len(base):,} draws, going to $x$ and back moves $z$ by at most **{round_trip_error:.1e}**."
+        f"Over {len(returned):,} draws, going to $x$ and back moves $z$ by at most **{round_trip_error:.1e}**."
     )
 
 
@@ -197,15 +194,14 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(board, cached, matched, plots):
+def _(board, matched, plots):
     plots.row(
         [
-            plots.density(board, "The target, in x"),
-            cached(plots.density)(
-                board, "Its pullback, in z", through=matched, method="flow matching"
+            plots.density(board, "The target, in x", large=True),
+            plots.density(
+                board, "Its pullback, in z", through=matched, method="flow matching", large=True
             ),
-        ],
-        least=140,
+        ]
     )
 
 
@@ -238,24 +234,26 @@ def _(TransformReparam, dist, mo, numpyro):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    `flowlib.neutra(key, target, flow, jumps=False)` is the first model in one call. (By default it also proposes fresh draws of the base, which mixes much faster. This notebook studies the method as published.) Below, `trial` runs NUTS on a model or a target, and records what the draws cost. These controls set every run through a flow on the board. The gaps between cells become thin seams in $z$, which need short steps. A lower target acceptance is quicker, but its long steps seldom enter the seams, and a short run then puts too much on the filled cells.
+    `flowlib.neutra(key, target, flow)` is the first model in one call. Between NUTS trajectories it also proposes **jumps**, fresh draws of the base that pass a Metropolis test. Turn them off to see NeuTra as published: the gaps between cells become thin seams in $z$, which trajectories seldom cross, so the chains must be far longer. Below, `trial` runs a sampler and records what its draws cost. These controls set every run through a flow on the board.
     """)
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    chains = mo.ui.dropdown([1, 2, 4], value=4, label="Chains")
-    warmup = mo.ui.dropdown([100, 200, 500], value=200, label="Warm-up")
-    length = mo.ui.dropdown([200, 500, 1000, 2000], value=500, label="Draws a chain")
-    tree_depth = mo.ui.dropdown([4, 6, 8], value=4, label="Tree depth")
-    acceptance = mo.ui.dropdown([0.6, 0.8, 0.95], value=0.8, label="Target acceptance")
-    mo.hstack([chains, warmup, length, tree_depth, acceptance], justify="start", wrap=True, gap=1)
-    return acceptance, chains, length, tree_depth, warmup
+def _(choices):
+    jumps = choices.menu("jumps", {"on": True, "off, as published": False}, True, "Jumps")
+    chains = choices.menu("chains", [1, 2, 4], 4, "Chains")
+    warmup = choices.menu("warmup", [100, 200, 500], 100, "Warm-up")
+    length = choices.menu("length", [200, 500, 1000, 2000, 5000], 500, "Draws a chain")
+    tree_depth = choices.menu("tree", [2, 4, 6, 8], 2, "Tree depth")
+    acceptance = choices.menu("acceptance", [0.6, 0.8, 0.95], 0.8, "Target acceptance")
+    choices.row(jumps, chains, warmup, length, tree_depth, acceptance)
+    return acceptance, chains, jumps, length, tree_depth, warmup
 
 
 @app.cell(hide_code=True)
-def _(acceptance, chains, length, tree_depth, warmup):
+def _(acceptance, chains, jumps, length, tree_depth, warmup):
     sampling = {
+        "jumps": jumps.value,
         "num_chains": chains.value,
         "num_warmup": warmup.value,
         "num_samples": length.value,
@@ -284,41 +282,36 @@ def _(
 
 
 @app.cell(hide_code=True)
-def _(exact, mo, plots, right, scores, sharpness, wrong):
+def _(exact, mo, plots, right, scores, setting, sharpness, wrong):
     right_score, wrong_score = (scores.board(_run.x, sharpness.value) for _run in (right, wrong))
-    mo.vstack(
-        [
-            plots.row(
-                [
-                    plots.draws(
-                        right.x,
-                        "NeuTra",
-                        "NeuTra",
-                        f"{right_score.mass:.1%} on filled cells",
-                        board=True,
-                    ),
-                    plots.draws(
-                        wrong.x,
-                        "mistake",
-                        "The q·p mistake",
-                        f"{wrong_score.mass:.1%} on filled cells",
-                        board=True,
-                    ),
-                ],
-                least=140,
-            ),
-            mo.md(
-                f"The exact share is {exact:.1%}. NeuTra gives **{right_score.mass:.1%}** ± {right_score.mass_error:.1%}, and the mistake **{wrong_score.mass:.1%}** ± {wrong_score.mass_error:.1%} (standard errors). "
-                "Squaring a density sharpens it, so the mistake *looks* like the better sampler unless you know the answer. "
-                "More draws would not help: R-hat and its kin check that the chains sample the model, not that the model is the right one."
-                + (
-                    " NeuTra is also over three standard errors out, so these chains are too short: raise the draws or the target acceptance."
-                    if abs(right_score.mass - exact) > 3 * right_score.mass_error
-                    else ""
-                )
-            ),
+    _pictures = [
+        plots.draws(
+            _run.x,
+            _method,
+            _title,
+            f"{_score.mass:.1%} on filled cells; checks {plots.verdict(_run.problems)}",
+            board=True,
+            large=True,
+        )
+        for _run, _score, _method, _title in [
+            (right, right_score, "NeuTra", "NeuTra"),
+            (wrong, wrong_score, "mistake", "The q·p mistake"),
         ]
-    )
+    ]
+    _words = [
+        f"The exact share is {exact:.1%} ({setting}). NeuTra gives **{right_score.mass:.1%}** ± {right_score.mass_error:.1%}, and the mistake **{wrong_score.mass:.1%}** ± {wrong_score.mass_error:.1%} (standard errors)."
+    ]
+    if wrong_score.mass - exact > 3 * wrong_score.mass_error:
+        _words.append(
+            "Squaring a density sharpens it, so the mistake *looks* like the better sampler unless you know the answer."
+        )
+    if not wrong.problems:
+        _words.append(
+            "It passes every check: R-hat and its kin test that the chains sample the model, not that the model is the right one."
+        )
+    if right.problems or abs(right_score.mass - exact) > 3 * right_score.mass_error:
+        _words.append("NeuTra's own chains are too short here: raise the draws, or turn jumps on.")
+    mo.vstack([plots.row(_pictures), mo.md(" ".join(_words))])
 
 
 @app.cell(hide_code=True)
@@ -337,31 +330,21 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    seeds = mo.ui.dropdown([1, 2, 3, 5], value=3, label="Seeds, here and below")
+def _(choices):
+    seeds = choices.menu("seeds", [1, 2, 3, 5], 3, "Seeds, here and below")
     seeds
     return (seeds,)
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    bnaf_steps = mo.ui.slider(
-        steps=[250, 1000, 2500, 5000, 10_000, 15_000],
-        value=5000,
-        label="BNAF steps",
-        show_value=True,
-        debounce=True,
-    )
-    bnaf_depth = mo.ui.dropdown([1, 2, 4], value=2, label="Layers")
-    bnaf_width = mo.ui.dropdown([8, 16, 32, 64], value=16, label="Width")
-    bnaf_particles = mo.ui.dropdown([32, 64], value=64, label="Draws a step")
-    bnaf_rate = mo.ui.dropdown([0.002, 0.01, 0.025], value=0.025, label="Learning rate")
-    mo.hstack(
-        [bnaf_steps, bnaf_depth, bnaf_width, bnaf_particles, bnaf_rate],
-        justify="start",
-        wrap=True,
-        gap=1,
-    )
+def _(choices):
+    _steps = [250, 1000, 2500, 5000, 10_000, 15_000]
+    bnaf_steps = choices.slider("bnaf_steps", _steps, 2500, "BNAF steps")
+    bnaf_depth = choices.menu("bnaf_depth", [1, 2, 4], 2, "Layers")
+    bnaf_width = choices.menu("bnaf_width", [8, 16, 32, 64], 16, "Width")
+    bnaf_particles = choices.menu("bnaf_particles", [32, 64], 64, "Draws a step")
+    bnaf_rate = choices.menu("bnaf_rate", [0.002, 0.01, 0.025], 0.025, "Learning rate")
+    choices.row(bnaf_steps, bnaf_depth, bnaf_width, bnaf_particles, bnaf_rate)
     return bnaf_depth, bnaf_particles, bnaf_rate, bnaf_steps, bnaf_width
 
 
@@ -428,22 +411,46 @@ def _(plots, scores, sharpness):
 
 
 @app.cell(hide_code=True)
-def _(annealed, direct, found, gallery, mo, plots, scores, sharpness, stages):
+def _(
+    annealed,
+    direct,
+    found,
+    gallery,
+    mo,
+    plots,
+    scores,
+    setting,
+    sharpness,
+    stages,
+):
     best_bnaf = min(annealed, key=lambda run: run.loss)
-    mo.stop(
-        best_bnaf.fit is None,
-        mo.callout("Every annealed fit diverged. Lower the learning rate.", kind="warn"),
-    )
-    _names = dict(
-        zip(best_bnaf.fit.stages, [f"s={s}" for s in [*stages, sharpness.value]], strict=True)
-    )
-    _worst = [
-        max(scores.board(run.draws, sharpness.value).total_variation for run in runs)
-        for runs in (direct, annealed)
-    ]
+    _stages = best_bnaf.fit.stages if best_bnaf.fit else ()
+    _names = dict(zip(_stages, [f"s={s}" for s in [*stages, sharpness.value]], strict=False))
     _direct, _annealed = (
-        [run.fit.losses for run in runs if run.fit] for runs in (direct, annealed)
+        [scores.board(run.draws, sharpness.value).total_variation for run in runs]
+        for runs in (direct, annealed)
     )
+    if len(direct) < 3:
+        _lesson = "So few seeds cannot show whether annealing helps."
+    elif max(_annealed) < min(_direct):
+        _lesson = "**Every annealed fit is better than every direct one.**"
+    elif min(_annealed) > max(_direct):
+        _lesson = "**Here annealing does harm**: it leaves too few steps for the real board."
+    else:
+        _lesson = "The two ranges overlap, so **these runs show no sure gain from annealing**."
+    _curves = [
+        plots.losses(
+            {title: ("BNAF", [run.fit.losses for run in runs if run.fit])},
+            title,
+            ylabel="KL, in nats",
+            top=1.5,
+            stages=marks,
+        )
+        for title, runs, marks in [
+            ("Without annealing", direct, {}),
+            ("With annealing", annealed, _names),
+        ]
+    ]
     mo.vstack(
         [
             plots.row(
@@ -452,33 +459,12 @@ def _(annealed, direct, found, gallery, mo, plots, scores, sharpness, stages):
                     gallery("With annealing, by seed", "BNAF", annealed),
                 ]
             ),
-            plots.row(
-                [
-                    plots.losses(
-                        {"direct": ("BNAF", _direct)},
-                        "Without annealing",
-                        ylabel="KL, in nats",
-                        top=1.5,
-                    ),
-                    plots.losses(
-                        {"annealed": ("BNAF", _annealed)},
-                        "With annealing",
-                        ylabel="KL, in nats",
-                        top=1.5,
-                        stages=_names,
-                    ),
-                ]
-            ),
+            plots.row(_curves),
             mo.md(
-                f"All 8 cells were found by **{found(direct).count(8)} of {len(direct)}** seeds without annealing, and **{found(annealed).count(8)} of {len(annealed)}** with it. "
-                "A cell counts as found when it has over 0.5% of the draws. "
-                f"In the worst seed, {_worst[0]:.0%} of the mass was in the wrong cell without annealing, and {_worst[1]:.0%} with it. "
+                f"All 8 cells were found by **{found(direct).count(8)} of {len(direct)}** seeds without annealing, and **{found(annealed).count(8)} of {len(annealed)}** with it ({setting}). "
+                "A cell counts as found when it has a quarter of its exact share. "
+                f"From {min(_direct):.0%} to {max(_direct):.0%} of the mass is in the wrong cell without annealing, and from {min(_annealed):.0%} to {max(_annealed):.0%} with it. {_lesson} "
                 "The annealed loss is measured from each stage's own board, and jumps when that sharpens."
-                + (
-                    " No seed dropped a cell here: try a sharper board, or more seeds."
-                    if min(found(direct)) == 8
-                    else ""
-                )
             ),
         ]
     )
@@ -495,20 +481,18 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    iaf_depths = mo.ui.multiselect([2, 4, 8, 16], value=[4, 8, 16], label="IAF depths")
-    iaf_steps = mo.ui.slider(
-        steps=[250, 1000, 3000, 8000], value=3000, label="Steps", show_value=True, debounce=True
-    )
-    iaf_rate = mo.ui.dropdown([0.002, 0.005, 0.01], value=0.01, label="Learning rate")
-    mo.hstack([iaf_depths, iaf_steps, iaf_rate], justify="start", wrap=True, gap=1)
+def _(choices):
+    iaf_depths = choices.several("iaf_depths", [2, 4, 8, 16], [4, 8], "IAF depths")
+    iaf_steps = choices.slider("iaf_steps", [250, 1000, 3000, 8000], 3000, "Steps")
+    iaf_rate = choices.menu("iaf_rate", [0.002, 0.005, 0.01], 0.01, "Learning rate")
+    choices.row(iaf_depths, iaf_steps, iaf_rate)
     return iaf_depths, iaf_rate, iaf_steps
 
 
 @app.cell(hide_code=True)
 def _(iaf_depths, mo):
-    mo.stop(not iaf_depths.value, mo.callout("Choose at least one depth.", kind="warn"))
-    depths = sorted(set(iaf_depths.value))
+    depths = sorted(set(iaf_depths.value)) or [4]
+    mo.md("" if iaf_depths.value else f"No depth is chosen, so this is with {depths[0]} layers.")
     return (depths,)
 
 
@@ -546,7 +530,7 @@ def _(
 
 
 @app.cell(hide_code=True)
-def _(best_depth, best_iaf, found, gallery, iafs, mo, plots):
+def _(best_depth, best_iaf, found, gallery, iafs, mo, plots, setting):
     _found = [n for runs in iafs.values() for n in found(runs)]
     mo.vstack(
         [
@@ -554,31 +538,36 @@ def _(best_depth, best_iaf, found, gallery, iafs, mo, plots):
                 [gallery(f"{depth} layers, by seed", "IAF", runs) for depth, runs in iafs.items()]
             ),
             mo.md(
-                f"The {len(_found)} fits found from {min(_found)} to {max(_found)} cells. The lowest loss, {best_iaf.loss:.2f}, belongs to one with **{best_depth} layers**, which found {found([best_iaf])[0]}."
+                f"The {len(_found)} fits found from {min(_found)} to {max(_found)} cells ({setting}). The lowest loss, {best_iaf.loss:.2f}, belongs to one with **{best_depth} layers**, which found {found([best_iaf])[0]}."
             ),
         ]
     )
 
 
 @app.cell(hide_code=True)
-def _(best_iaf, mo):
-    mo.stop(
-        best_iaf.fit is None,
-        mo.callout("Every IAF diverged. Lower the learning rate.", kind="warn"),
-    )
-    iaf_flow = best_iaf.fit.flow
-    return (iaf_flow,)
-
-
-@app.cell(hide_code=True)
-def _(board, cached, iaf_flow, key, mo, sampling, trial):
-    through_iaf = cached(trial)(key, board, iaf_flow, **sampling)  # calls flowlib.neutra
+def _(best_iaf, board, cached, flows, key, mo, sampling, trial):
+    iaf_flow = (
+        best_iaf.fit.flow if best_iaf.fit else flows.iaf(key, 2)
+    )  # untrained, if all diverged
+    # An IAF's gradients are cheap, so its chains are longer. trial calls flowlib.neutra.
+    _longer = {"num_samples": 10 * sampling["num_samples"], "num_warmup": 500}
+    through_iaf = cached(trial)(key, board, iaf_flow, **sampling | _longer)
     mo.show_code()
-    return (through_iaf,)
+    return iaf_flow, through_iaf
 
 
 @app.cell(hide_code=True)
-def _(exact, mo, plots, scores, sharpness, through_iaf):
+def _(
+    best_iaf,
+    exact,
+    found,
+    mo,
+    plots,
+    scores,
+    setting,
+    sharpness,
+    through_iaf,
+):
     _each = [scores.board(chain, sharpness.value).cells_found for chain in through_iaf.x]
     _problems = "".join(f"\n- {problem}" for problem in through_iaf.problems)
     mo.vstack(
@@ -591,8 +580,9 @@ def _(exact, mo, plots, scores, sharpness, through_iaf):
                 least=140,
             ),
             mo.md(
-                f"Each filled cell should hold {exact / 8:.0%} of every chain. Together the chains found **{scores.board(through_iaf.x, sharpness.value).cells_found} of 8** cells. "
-                "NeuTra is exact in the long run, but a cell that the flow dropped is squeezed into a sliver or a far tail of $z$, which a short chain seldom enters and seldom leaves. "
+                f"Each filled cell should hold {exact / 8:.0%} of every chain. Together the chains found **{scores.board(through_iaf.x, sharpness.value).cells_found} of 8** cells ({setting}). "
+                + "NeuTra is exact in the long run, but a cell that the flow dropped is squeezed into a sliver or a far tail of $z$, which a chain seldom enters and seldom leaves. "
+                * (found([best_iaf])[0] < 8)
                 + (
                     f"The run's `problems` say:\n{_problems}"
                     if _problems
@@ -613,25 +603,42 @@ def _(mo):
     - $J^\top \nabla_x \log \tilde p$ is the score, **pulled back** through the flow.
     - $\nabla_z \log \lvert\det J\rvert$ points toward where the flow **expands volume**.
     - Their **sum** is the force that NeuTra follows. With a perfect flow it is $-z$.
-
-    Drag $x$ into a cell that the IAF dropped, and see how far from $-z$ the sum is there.
     """)
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    shown = mo.ui.dropdown(
-        ["best IAF", "annealed BNAF", "flow matching"], value="best IAF", label="Flow"
-    )
+def _(choices):
+    shown = choices.menu("flow", ["best IAF", "annealed BNAF", "flow matching"], "best IAF", "Flow")
     shown
     return (shown,)
 
 
 @app.cell(hide_code=True)
-def _(GradientViewer, best_bnaf, board, iaf_flow, matched, shown):
-    _flows = {"best IAF": iaf_flow, "annealed BNAF": best_bnaf.fit.flow, "flow matching": matched}
-    viewer = GradientViewer(board, _flows[shown.value])
-    viewer
+def _(
+    GradientViewer,
+    best_bnaf,
+    best_iaf,
+    board,
+    iaf_flow,
+    matched,
+    mo,
+    pushed,
+    scores,
+    sharpness,
+    shown,
+):
+    _flow, _draws = {
+        "best IAF": (iaf_flow, best_iaf.draws),
+        "annealed BNAF": (best_bnaf.fit and best_bnaf.fit.flow, best_bnaf.draws),
+        "flow matching": (matched, pushed),
+    }[shown.value]
+    mo.stop(_flow is None, mo.callout("That fit diverged. Lower its learning rate.", kind="warn"))
+    viewer = GradientViewer(board, _flow, remember="neutra")
+    _dropped = 8 - scores.board(_draws, sharpness.value).cells_found
+    _where = f"a cell that this flow dropped ({_dropped} of the 8)" if _dropped else "an empty cell"
+    mo.vstack(
+        [mo.md(f"Drag $x$ into {_where}, and see how far from $-z$ the sum is there."), viewer]
+    )
 
 
 @app.cell(hide_code=True)
@@ -639,33 +646,43 @@ def _(mo):
     mo.md(r"""
     ## Every method, side by side
 
-    Total variation is the share of the mass that is in the wrong cell, with the outside as one more cell. Effective draws are those of the worse coordinate, and their cost leaves out fitting, compiling and warm-up. A flow's own draws are independent but biased, so they have no such figure. Plain NUTS keeps its default settings and, since its gradients cost next to nothing, gets chains ten times as long.
+    Total variation is the share of the mass that is in the wrong cell, with the outside as one more cell. Effective draws are those of the worse coordinate, and their cost leaves out fitting, compiling and warm-up. A flow's own draws are independent but biased, so they have no such figure. Plain NUTS keeps its default settings and, since its gradients cost next to nothing, gets chains forty times as long. `flowlib.infer` is given only the density, and fits its own flow.
     """)
 
 
 @app.cell(hide_code=True)
-def _(board, cached, key, length, mo, trial):
-    plain = cached(trial)(key, board, num_samples=10 * length.value)  # calls flowlib.nuts
+def _(board, cache, cached, flowlib, key, length, mo, trial):
+    plain = cached(trial)(key, board, num_samples=40 * length.value)  # calls flowlib.nuts
+    inferred, infer_seconds = cache.timed(flowlib.infer)(key, board)
     mo.show_code()
-    return (plain,)
+    return infer_seconds, inferred, plain
 
 
 @app.cell(hide_code=True)
 def _(
+    Trial,
     base,
     best_bnaf,
     best_iaf,
     exact,
+    infer_seconds,
+    inferred,
     mo,
     plain,
     plots,
     pushed,
     right,
     scores,
+    setting,
     sharpness,
     through_iaf,
     truth,
 ):
+    _ess = inferred.min_ess
+    _infer = Trial(
+        inferred.samples["x"], _ess, inferred.r_hat["x"].max(), inferred.num_divergences, inferred.problems,
+        per_gradient=_ess / inferred.num_gradients, per_second=_ess / infer_seconds,
+    )  # fmt: skip
     _methods = {
         "True draws": ("truth", truth[: len(base)], None),
         "Plain NUTS": ("NUTS", plain.x, plain),
@@ -674,70 +691,67 @@ def _(
         "Annealed BNAF": ("BNAF", best_bnaf.draws[: len(base)], None),
         "Best IAF": ("IAF", best_iaf.draws[: len(base)], None),
         "NeuTra, best IAF": ("NeuTra", through_iaf.x, through_iaf),
+        "infer, all costs counted": ("infer", _infer.x, _infer),
     }
     marks = {name: scores.board(x, sharpness.value) for name, (_, x, _) in _methods.items()}
-    mo.vstack(
-        [
-            plots.row(
-                [
-                    plots.draws(x, method, name, board=True)
-                    for name, (method, x, _) in _methods.items()
-                ],
-                least=140,
-            ),
-            plots.table(
-                [
-                    {
-                        "method": name,
-                        f"on filled cells (exact: {exact:.1%})": f"{marks[name].mass:.1%}\u00a0±\u00a0{marks[name].mass_error:.1%}",
-                        "cells found": marks[name].cells_found,
-                        "total variation": f"{marks[name].total_variation:.3f}",
-                        "effective draws a gradient": f"{run.per_gradient:.2g}" if run else "–",
-                        "effective draws a second": f"{run.per_second:,.1f}" if run else "–",
-                        "divergences": run.divergences if run else "–",
-                        "draws": f"{x.size // 2:,}",
-                    }
-                    for name, (_, x, run) in _methods.items()
-                ]
-            ),
-        ]
-    )
+    _rows = [
+        {
+            "method": name,
+            "checks": plots.verdict(run.problems) if run else "–",
+            f"on filled cells (exact: {exact:.1%})": f"{marks[name].mass:.1%}\u00a0±\u00a0{marks[name].mass_error:.1%}",
+            "cells found": marks[name].cells_found,
+            "total variation": f"{marks[name].total_variation:.3f}",
+            "effective draws a gradient": f"{run.per_gradient:.2g}" if run else "–",
+            "effective draws a second": f"{run.per_second:,.0f}" if run else "–",
+            "draws": f"{x.size // 2:,}",
+        }
+        for name, (_, x, run) in _methods.items()
+    ]
+    _pictures = [
+        plots.draws(x, method, name, board=True) for name, (method, x, _) in _methods.items()
+    ]
+    mo.vstack([plots.row(_pictures, least=140), plots.table(_rows, setting)])
     return (marks,)
 
 
 @app.cell(hide_code=True)
-def _(marks, mo, plain, right):
+def _(marks, mo, plain, right, setting):
     _speed = plain.per_second / right.per_second
+    _heading = "Plain NUTS needs longer chains" if plain.problems else "Plain NUTS does well"
+    _race = f"NeuTra through the flow-matching flow made {right.per_gradient / plain.per_gradient:.1f} times as many effective draws a gradient, but each of its gradients solves an ODE. By the second, **{'plain NUTS' if _speed > 1 else 'NeuTra'} was {max(_speed, 1 / _speed):,.1f} times as fast**, before counting the fit, or the exact draws that the fit needed."
+    if plain.problems or right.problems:
+        _race = "A run that fails its checks has no speed to compare. Raise the draws a chain."
     mo.md(rf"""
     ## The honest lesson
 
-    ### Plain NUTS does well on this board
+    ### {_heading} on this board
 
-    The filled cells touch at their corners, where the log density drops by only $\log 2$, so a chain can walk from each to the next. In this run plain NUTS found **{marks["Plain NUTS"].cells_found} of 8** cells. NeuTra through the flow-matching flow made {right.per_gradient / plain.per_gradient:.1f} times as many effective draws a gradient, but each of its gradients solves an ODE. By the second, **{"plain NUTS" if _speed > 1 else "NeuTra"} was {max(_speed, 1 / _speed):,.1f} times as fast**, before counting the fit, or the exact draws that the fit needed.
+    The filled cells touch at their corners, where the log density drops by only $\log 2$, so a chain can walk from each to the next. In this run ({setting}) plain NUTS found **{marks["Plain NUTS"].cells_found} of 8** cells. {_race}
+    """)
 
+
+@app.cell(hide_code=True)
+def _(mo):
+    mo.md(r"""
     ### A funnel is what NeuTra is for
 
-    In Neal's funnel, $v \sim N(0, 3^2)$ sets the scale $e^{{v/2}}$ of nine other coordinates. No one step size suits both its neck and its mouth. But it has one mode, and an IAF can straighten it.
+    In Neal's funnel, $v \sim N(0, 3^2)$ sets the scale $e^{v/2}$ of nine other coordinates. No one step size suits both its neck and its mouth. But it has one mode, and an IAF can straighten it. This is NeuTra as published, with no jumps.
     """)
 
 
 @app.cell(hide_code=True)
 def _(cached, flowlib, jax, key, mo, seeds, targets, trial):
-    def funnel_runs(key, num_seeds):
-        funnel, runs = targets.funnel(10), {"NUTS": [], "NeuTra": []}
-        for own in jax.random.split(key, num_seeds):
-            flow = flowlib.fit_variational(own, funnel, num_steps=2000).flow
-            runs["NUTS"].append(trial(own, funnel, num_warmup=300, num_samples=500))
-            runs["NeuTra"].append(trial(own, funnel, flow, num_samples=500))
-        return runs
-
-    funnels = cached(funnel_runs)(key, seeds.value)
+    _funnel, funnels = targets.funnel(10), {"NUTS": [], "NeuTra": []}
+    for _key in jax.random.split(key, seeds.value):
+        _flow = cached(flowlib.fit_variational)(_key, _funnel, num_steps=2000).flow
+        funnels["NUTS"].append(cached(trial)(_key, _funnel, num_warmup=300, num_samples=500))
+        funnels["NeuTra"].append(cached(trial)(_key, _funnel, _flow))
     mo.show_code()
     return (funnels,)
 
 
 @app.cell(hide_code=True)
-def _(funnels, mo, np, plots):
+def _(funnels, mo, np, plots, seed):
     funnel_gain = float(
         np.median(
             [
@@ -753,7 +767,7 @@ def _(funnels, mo, np, plots):
                     plots.draws(
                         runs[0].x[..., [1, 0]],
                         name,
-                        f"{name}, first seed",
+                        f"{name}, first run",
                         extent=(-10, 10, -10, 10),
                         labels=("x₁", "v"),
                     )
@@ -764,7 +778,8 @@ def _(funnels, mo, np, plots):
             plots.table(
                 [
                     {
-                        "method": f"{name},\u00a0seed\u00a0{index + 1}",
+                        "method": f"{name},\u00a0run\u00a0{index + 1}",
+                        "checks": plots.verdict(run.problems),
                         "in the neck (exact: 15.9%)": f"{(run.x[..., 0] < -3).mean():.1%}",
                         "effective draws a gradient": f"{run.per_gradient:.4f}",
                         "R-hat": f"{run.r_hat:.2f}",
@@ -772,10 +787,11 @@ def _(funnels, mo, np, plots):
                     }
                     for name, runs in funnels.items()
                     for index, run in enumerate(runs)
-                ]
+                ],
+                f"The funnel in ten dimensions, from seed {seed.value}",
             ),
             mo.md(
-                f"The neck is where v < −3, one standard deviation down. In the median seed, NeuTra made **{funnel_gain:,.0f} times** as many effective draws a gradient as plain NUTS."
+                f"The neck is where v < −3, one standard deviation down. NeuTra passed its checks in **{sum(not run.problems for run in funnels['NeuTra'])} of {len(funnels['NeuTra'])}** runs, and plain NUTS in **{sum(not run.problems for run in funnels['NUTS'])}**. Even if the effective draws of a failed run are taken on trust, NeuTra made {funnel_gain:,.0f} times as many a gradient, in the median run."
             ),
         ]
     )
@@ -792,15 +808,11 @@ def _(mo):
 
 @app.cell(hide_code=True)
 def _(cached, flowlib, jax, key, mo, np, seeds, targets, trial):
-    def distant_runs(key, means, num_seeds):
-        target, runs = targets.gaussian_mixture(means, 1.0), []
-        for own in jax.random.split(key, num_seeds):
-            flow = flowlib.fit_variational(own, target, num_steps=1000).flow
-            runs.append(trial(own, target, flow))
-        return runs
-
     means = np.array([[-3.0, 0.0], [13.0, 0.0]])
-    distant = cached(distant_runs)(key, means, seeds.value)
+    _target, distant = targets.gaussian_mixture(means, 1.0), []
+    for _key in jax.random.split(key, seeds.value):
+        _flow = cached(flowlib.fit_variational)(_key, _target, num_steps=1000).flow
+        distant.append(cached(trial)(_key, _target, _flow))
     mo.show_code()
     return distant, means
 
@@ -808,7 +820,9 @@ def _(cached, flowlib, jax, key, mo, np, seeds, targets, trial):
 @app.cell(hide_code=True)
 def _(distant, means, mo, plots, scores):
     far_shares = [float(scores.mode_shares(run.x, means)[1]) for run in distant]
-    _missed = [run for run, share in zip(distant, far_shares, strict=True) if share <= scores.FOUND]
+    _missed = [
+        run for run, share in zip(distant, far_shares, strict=True) if share < scores.FOUND / 2
+    ]
     _silent = (
         f" Their R-hat was at most **{max(run.r_hat for run in _missed):.2f}**, and {sum(not run.problems for run in _missed)} of them passed every check."
         if _missed
@@ -821,8 +835,8 @@ def _(distant, means, mo, plots, scores):
                     plots.draws(
                         run.x,
                         "NeuTra",
-                        f"Seed {index + 1}: R-hat {run.r_hat:.2f}",
-                        f"{far_shares[index]:.0%} in the far mode",
+                        f"Run {index + 1}: R-hat {run.r_hat:.2f}",
+                        f"{far_shares[index]:.0%} in the far mode; checks {plots.verdict(run.problems)}",
                         extent=(-8, 18, -13, 13),
                         marks=means,
                     )

@@ -6,7 +6,7 @@
 #
 # [tool.marimo.opengraph]
 # title = "5. Posteriors from simulations"
-# description = "No likelihood? Train once on simulations, get the posterior of any observation, and check that it can be trusted."
+# description = "No likelihood? Spend a thousand runs of your simulator where they matter, and check that the posterior can be trusted."
 # ///
 
 import marimo
@@ -29,9 +29,9 @@ def _(mo):
 
     **You can run your model, but cannot write down its likelihood. What is the posterior?**
 
-    Draw parameters $\theta$ from the prior and simulate data $x$ from each. Among the pairs whose $x$ is your observation, $\theta$ follows the posterior. Almost none are, so a network learns how the distribution of $\theta$ changes with $x$. After one training it answers for any observation.
+    Draw parameters $\theta$ from the prior and simulate data $x$ from each. Among the pairs whose $x$ is your observation, $\theta$ follows the posterior. Almost none are, so a network learns how the distribution of $\theta$ changes with $x$.
 
-    These four tasks (Lueckmann et al. 2021, arXiv:2101.04653) do have likelihoods. Training never sees them, and they let us mark the answers.
+    Put your own simulator in the marked cell, or choose an example. The examples do have likelihoods. Training never sees them, and they let us mark the answers. Four are from Lueckmann et al. (2021, arXiv:2101.04653).
     """)
 
 
@@ -50,98 +50,222 @@ def _(mo):
 
     import jax
     import numpy as np
+    import numpyro.distributions as dist
 
     import flowlib
     from flowlib import cache, plots
     from flowlib.cache import cached
     from flowlib.plots import calibration
     from flowlib.simulation import tasks
+    from flowlib.simulation.truncation import Prior
+    from flowlib.widgets import choices, films
 
     cache.keep_compilations()
     plots.NOTEBOOK_STYLE
-    return cache, cached, calibration, flowlib, jax, np, plots, tasks
+    return (
+        Prior,
+        cache,
+        cached,
+        calibration,
+        choices,
+        dist,
+        films,
+        flowlib,
+        jax,
+        np,
+        plots,
+        tasks,
+    )
+
+
+@app.cell
+def _(dist, jax, np):
+    # ----------------------------- YOUR SIMULATOR -----------------------------
+    # Replace the prior, the simulator and the observation, and run this cell. Everything below follows.
+    my_prior = dist.Uniform(np.array([0.1, 50.0]), np.array([1.0, 400.0]))
+
+    def my_simulator(key, theta):
+        """A population of 10 breeds at the rate θ₁, up to the capacity θ₂, and is counted 12 times."""
+        rng = np.random.default_rng(jax.random.key_data(key))
+        rate, capacity = theta.T  # theta has a row for each run
+        counts = [np.full(len(theta), 10)]
+        for _ in range(12):
+            counts.append(rng.poisson(counts[-1] * np.exp(rate * (1 - counts[-1] / capacity))))
+        return np.column_stack(counts[1:])
+
+    my_observed = np.array([15, 27, 41, 58, 96, 121, 160, 171, 203, 188, 214, 197])
+    return my_observed, my_prior, my_simulator
 
 
 @app.cell(hide_code=True)
 def _():
-    sizes = {"training": {}, "draws": 2000, "weighted": 4000, "checks": 200, "ranked": 50}
+    versions = []  # of your simulator, in this session
+    return (versions,)
+
+
+@app.cell(hide_code=True)
+def _():
+    sizes = {"training": {}, "draws": 2000, "weighted": 2000, "checks": 200, "ranked": 30}
     return (sizes,)
 
 
 @app.cell(hide_code=True)
-def _(mo, tasks):
-    opening = {"task": "two_moons", "budget": 3000}  # until the reader trains another
-    _choices = mo.ui.batch(
-        mo.md("{task} &nbsp; {budget}"),
-        {
-            "task": mo.ui.dropdown(
-                {task.name: name for name, task in tasks.ALL.items()},
-                value=tasks.ALL[opening["task"]].name,
-                allow_select_none=False,
-                label="Task",
-            ),
-            "budget": mo.ui.dropdown(
-                {f"{n:,}": n for n in (300, 1000, 3000, 10_000, 30_000, 100_000)},
-                value=f"{opening['budget']:,}",
-                allow_select_none=False,
-                label="Simulations",
-            ),
-        },
+def _(choices, my_observed, my_prior, my_simulator, tasks, versions):
+    versions.append((my_prior, my_simulator, my_observed))
+    if len(versions) > 1:  # it has been edited, so it is the one to show
+        choices.remember("task", "Your simulator")
+    del versions[:-1]
+    _tasks = {"Your simulator": None} | {_task.name: _task for _task in tasks.ALL.values()}
+    choice = choices.menu("task", _tasks, tasks.two_moons, "Simulator")
+    budget = choices.menu(
+        "budget", {f"{_n:,}": _n for _n in (300, 1000, 3000, 10_000)}, 1000, "Runs"
     )
-    form = _choices.form(submit_button_label="Train")
-    form
-    return form, opening
+    choices.row(choice, budget)
+    return budget, choice
 
 
 @app.cell(hide_code=True)
-def _(form, opening, tasks):
-    task = tasks.ALL[(form.value or opening)["task"]]
-    budget = (form.value or opening)["budget"]
-    # The two parameters that are drawn and moved. SLCP's four modes lie in its third and fourth.
-    pair = [2, 3] if task is tasks.slcp else [0, 1]
-    labels = tuple(f"θ{'₁₂₃₄'[index]}" for index in pair)
-    reach = task.bounds[1] if task.bounds else 1.0
-    return budget, labels, pair, reach, task
+def _(budget, choice, jax, mo, my_observed, my_prior, my_simulator, plots):
+    task = choice.value
+    if task is None:
+        prior, simulator, observed = my_prior, my_simulator, my_observed
+        _story = "This is the cell marked YOUR SIMULATOR. To put your own there, run `flowlib copy work`, then `marimo edit work/simulation.py`."
+        _shown = mo.vstack([mo.md(_story), plots.source(simulator)])
+    else:
+        prior, simulator = task.prior, task.simulate
+        observed = task.simulations(jax.random.key(0), 1)[1][0]
+        _shown = mo.md(f"{task.summary} The observation is one simulation from the prior.")
+    setting = f"{task.name if task else 'your simulator'}, {budget.value:,} runs"
+    _shown
+    return observed, prior, setting, simulator, task
 
 
 @app.cell(hide_code=True)
-def _(budget, jax, mo, task):
-    theta, x = task.simulations(jax.random.key(0), budget)
-    mo.show_code()
-    return theta, x
+def _(jax, np, plots, prior, task, tasks):
+    prior_draws = np.asarray(prior.sample(jax.random.key(1), (4000,)), float).reshape(4000, -1)
+    names = [
+        f"θ{_n}".translate(str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉"))
+        for _n in range(1, 1 + prior_draws.shape[1])
+    ]
+    # The parameters that are drawn. SLCP's four modes lie in its third and fourth.
+    pair = [2, 3] if task is tasks.slcp else [0, 1][: len(names)]
 
+    def picture(draws, method, title, note="", *, around=prior_draws, truth=None, large=False):
+        """Draws of the pair, in a window that holds the draws `around`."""
+        shown = np.asarray(draws)[:, pair]
+        low, high = np.quantile(around[:, pair], [0.001, 0.999], axis=0)
+        window = np.column_stack([low - (high - low) / 20, high + (high - low) / 20]).ravel()
+        if len(pair) == 1:
+            heights, edges = np.histogram(shown, 60, window, density=True)
+            curve = {title: (method, (edges[1:] + edges[:-1]) / 2, heights)}
+            return plots.curves(curve, title, note, labels=(names[0], "density"))
+        return plots.draws(
+            shown, method, title, note, extent=tuple(window), labels=(names[pair[0]], names[pair[1]]),
+            marks=None if truth is None else truth[pair], large=large,
+        )  # fmt: skip
 
-@app.cell(hide_code=True)
-def _(labels, mo, np, pair, plots, reach, task, theta, x):
-    _low, _high = np.quantile(x[:, :2], [0.005, 0.995], axis=0) * 1.15
-    mo.vstack(
-        [
-            plots.row(
-                [
-                    plots.draws(
-                        theta[:, pair], "truth", "θ from the prior", extent=reach, labels=labels
-                    ),
-                    plots.draws(
-                        x[:, :2],
-                        "truth",
-                        "x from the simulator",
-                        extent=(_low[0], _high[0], _low[1], _high[1]),
-                    ),
-                ],
-                least=140,
-            ),
-            mo.md(
-                f"{task.summary} Training sees only these {len(x):,} pairs, "
-                f"with {task.dim} numbers in each θ and {task.data_dim} in each x."
-            ),
-        ]
-    )
+    return names, pair, picture, prior_draws
 
 
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    ## Train, by two objectives
+    ## Rounds that close in
+
+    Most of the prior gives data nothing like the observation, and runs there teach little. So the budget is spent in rounds. Each trains a posterior, and the next draws from the prior only where that posterior leaves room (Deistler et al. 2022, arXiv:2210.04815).
+    """)
+
+
+@app.cell(hide_code=True)
+def _(budget, cache, flowlib, jax, mo, observed, prior, simulator):
+    fit, seconds = cache.timed(flowlib.fit_sequential)(
+        jax.random.key(2), simulator, prior, observed, num_simulations=budget.value
+    )
+    mo.show_code()
+    return fit, seconds
+
+
+@app.cell(hide_code=True)
+def _(fit, mo, plots, seconds, setting):
+    _failed = f" {fit.num_failed:,} runs failed, and were left out." * bool(fit.num_failed)
+    if fit.problems:
+        _lines = [plots.text(str(_problem)) for _problem in fit.problems]
+        _verdict = mo.vstack(
+            [mo.md(f"**Do not trust this posterior** ({setting}).{_failed}"), *_lines]
+        )
+    else:
+        _verdict = mo.md(f"**No check failed** ({setting}, {seconds:.0f} s).{_failed}")
+    mo.callout(_verdict, kind="warn" if fit.problems else "success")
+
+
+@app.cell(hide_code=True)
+def _(films, fit, names, pair):
+    films.rounds(fit, names, pair)
+
+
+@app.cell(hide_code=True)
+def _(
+    fit,
+    jax,
+    mo,
+    np,
+    observed,
+    picture,
+    plots,
+    prior_draws,
+    setting,
+    sizes,
+    task,
+):
+    exact = task and task.reference(jax.random.key(3), observed, sizes["draws"])
+    learned = fit.draws[-1][: sizes["draws"]]
+
+    def inside(draws, x, reference):
+        """The share of draws in the region that holds the densest 90% of the exact posterior."""
+        log_density = task.target(x).log_density
+        return np.mean(np.asarray(log_density(draws)) > np.quantile(log_density(reference), 0.1))
+
+    _pictures = [picture(learned, "flow matching", "Learned posterior", around=learned, large=True)]
+    _narrower = prior_draws.std(0) / learned.std(0)
+    _words = f"By standard deviation, the parameters are from {_narrower.min():.1f} to {_narrower.max():.1f} times as narrow as in the prior ({setting})."
+    if task:
+        _pictures.append(picture(exact, "truth", "Exact posterior", around=learned, large=True))
+        _words += f" **{inside(learned, observed, exact):.0%}** of the learned draws lie in the region that holds the densest 90% of the exact posterior. A lower share means a blurred or misplaced posterior, which more runs sharpen."
+    mo.vstack([plots.row(_pictures), mo.md(_words)])
+    return (inside,)
+
+
+@app.cell(hide_code=True)
+def _(mo):
+    mo.md(r"""
+    ## Check it, with no likelihood
+
+    Some runs of the last round are kept out of training. Where does each true $\theta$ fall among draws of its own posterior? If the posterior is right, the truth is just one more draw: its rank in each parameter is uniform, and a 90% credible region holds it 90% of the time.
+    """)
+
+
+@app.cell(hide_code=True)
+def _(calibration, fit, mo, plots, setting):
+    def checked(report):
+        pictures = [
+            calibration.ranks(report, note="One line for each parameter"),
+            calibration.coverage(report, note="Below the band is overconfidence"),
+        ]
+        words = f"90% regions hold the truth in {report.coverage(0.9):.0%} of {len(report.ranks)} simulations ({setting}). "
+        words += " ".join(map(str, report.problems)) or "No curve leaves the grey band."
+        return mo.vstack([plots.row(pictures), mo.md(words)])
+
+    _limits = "An exact posterior stays inside the bands in 99 runs of 100. Passing shows that a posterior is honest, not that it is sharp: the prior passes too."
+    mo.vstack([checked(fit.calibration), mo.md(_limits)])
+    return (checked,)
+
+
+@app.cell(hide_code=True)
+def _(mo):
+    mo.md(r"""
+    ## Or train once, for any observation
+
+    With many observations, or a cheap simulator, train on the whole prior instead. This section spends the same number of runs again, and 200 more on its check.
 
     As on [the checkerboard](?file=checkerboard.py), a velocity field carries noise $\theta_0$ to a draw $\theta_1$, but now the field $v(t, \theta, x)$ also sees that draw's data. Training mixes the two, $\theta_t = c_1(t)\,\theta_1 + c_0(t)\,\theta_0$, and is a plain regression (Wildberger et al. 2023, arXiv:2305.17161).
 
@@ -151,235 +275,126 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(cache, flowlib, jax, mo, sizes, task, theta, x):
-    fits, seconds = {}, {}
-    for _name in ("flow matching", "score matching"):
-        fits[_name], seconds[_name] = cache.timed(flowlib.fit_posterior)(
-            jax.random.key(1),
-            theta,
-            x,
-            objective=_name.replace(" ", "_"),
-            bounds=task.bounds,
-            **sizes["training"],
-        )
-    mo.show_code()
-    return fits, seconds
+def _(choices):
+    objective = choices.menu(
+        "objective", ["flow matching", "score matching"], "flow matching", "Objective"
+    )
+    objective
+    return (objective,)
 
 
 @app.cell(hide_code=True)
-def _(fits, mo, plots, seconds):
+def _(budget, jax, np, prior, simulator, sizes):
+    def simulations(key, n):
+        first, second = jax.random.split(key)
+        theta = np.asarray(prior.sample(first, (n,)), float).reshape(n, -1)
+        return theta, simulator(second, theta)
+
+    theta, x = simulations(jax.random.key(4), budget.value)
+    fresh = simulations(jax.random.key(5), sizes["checks"])
+    return fresh, theta, x
+
+
+@app.cell(hide_code=True)
+def _(
+    Prior,
+    cached,
+    flowlib,
+    fresh,
+    jax,
+    mo,
+    objective,
+    prior,
+    sizes,
+    theta,
+    x,
+):
+    amortised = cached(flowlib.fit_posterior)(
+        jax.random.key(6),
+        theta,
+        x,
+        objective=objective.value.replace(" ", "_"),
+        bounds=Prior(prior).bounds,
+        **sizes["training"],
+    ).flow
+    report = cached(flowlib.calibrate)(
+        jax.random.key(7), amortised, *fresh, num_samples=sizes["ranked"]
+    )
+    mo.show_code()
+    return amortised, report
+
+
+@app.cell(hide_code=True)
+def _(checked, report):
+    checked(report)
+
+
+@app.cell(hide_code=True)
+def _(choices, mo):
+    which = choices.slider("observation", range(1, 21), 1, "Observation")
+    zoom = choices.menu("view", ["the whole prior", "close up"], "the whole prior", "View")
     mo.vstack(
         [
-            plots.row(
-                plots.training(
-                    fit,
-                    name,
-                    name.capitalize(),
-                    f"{len(fit.losses):,} steps in {seconds[name]:.0f} s",
-                )
-                for name, fit in fits.items()
-            ),
             mo.md(
-                "The two losses have different scales, and neither can reach zero. A held-out loss "
-                "that turns upward means that the network has begun to memorise, so the weights "
-                "that scored best there are kept."
+                "Step through some fresh simulations. A cross marks the true θ. Nothing is trained again."
             ),
+            choices.row(which, zoom),
         ]
     )
+    return which, zoom
 
 
 @app.cell(hide_code=True)
-def _(mo):
-    mo.md(r"""
-    ## Move the observation
-
-    The sliders set the true parameters, marked by a cross, and one observation is simulated from them. Nothing is trained again.
-    """)
-
-
-@app.cell(hide_code=True)
-def _(labels, mo, reach):
-    _steps = [round(step * reach / 20, 3) for step in range(-18, 19)]
-    sliders = mo.ui.array(
-        [
-            mo.ui.slider(
-                steps=_steps, value=start, label=f"True {label}", show_value=True, debounce=True
-            )
-            for label, start in zip(labels, (_steps[28], _steps[23]), strict=True)
-        ]
-    )
-    zoom = mo.ui.switch(label="Zoom in")
-    mo.hstack([*sliders, zoom], justify="start", wrap=True, gap=1.5)
-    return sliders, zoom
-
-
-@app.cell(hide_code=True)
-def _(jax, np, pair, reach, sizes, sliders, task):
-    truth = np.full(task.dim, 0.2 * reach)
-    truth[pair] = sliders.value
-    observed = task.simulate(jax.random.key(2), truth)
-    target = task.target(observed)
-    exact = task.reference(jax.random.key(3), observed, sizes["draws"])
-    return exact, observed, target, truth
-
-
-@app.cell(hide_code=True)
-def _(fits, jax, mo, observed, sizes):
-    learned = {
-        name: fit.flow.sample(jax.random.key(4), sizes["draws"], observed)
-        for name, fit in fits.items()
-    }
+def _(amortised, fresh, jax, mo, np, sizes, which):
+    other = jax.tree.map(lambda rows: rows[which.value - 1], fresh[1])
+    drawn = np.asarray(amortised.sample(jax.random.key(8), sizes["draws"], other, tolerance=1e-3))
     mo.show_code()
-    return (learned,)
+    return drawn, other
 
 
 @app.cell(hide_code=True)
-def _(exact, labels, np, pair, plots, reach, target, truth, zoom):
-    _low, _high = exact[:, pair].min(0), exact[:, pair].max(0)
-    _middle, _half = (_low + _high) / 2, 0.6 * (_high - _low).max()
-    _window = tuple(centre + side * _half for centre in _middle for side in (-1, 1))
-    _level = np.quantile(target.log_density(exact), 0.1)
-
-    def inside(draws):
-        """The share of draws in the region that holds the densest 90% of the exact posterior."""
-        return np.mean(np.asarray(target.log_density(draws)) > _level)
-
-    def picture(draws, method, title):
-        return plots.draws(
-            np.asarray(draws)[:, pair], method, title, f"{inside(draws):.0%} in the exact 90% region",
-            extent=_window if zoom.value else reach, labels=labels, marks=truth[pair],
-        )  # fmt: skip
-
-    return inside, picture
-
-
-@app.cell(hide_code=True)
-def _(exact, inside, learned, mo, picture, plots):
-    mo.vstack(
-        [
-            plots.row(
-                [
-                    picture(exact, "truth", "Exact posterior"),
-                    *(picture(draws, name, name.capitalize()) for name, draws in learned.items()),
-                ],
-                least=140,
-            ),
-            mo.md(
-                f"Flow matching puts {inside(learned['flow matching']):.0%} of its draws in the region that "
-                f"holds the densest 90% of the exact posterior, and score matching {inside(learned['score matching']):.0%}. "
-                "A lower share means a blurred or misplaced posterior, which more simulations sharpen."
-            ),
-        ]
-    )
-
-
-@app.cell(hide_code=True)
-def _(mo):
-    mo.md(r"""
-    ## Correct it, where there is a likelihood
-
-    `given(x)` is an ordinary flow with an exact density $q$. Weighting its draws by prior × likelihood / $q$ takes out the network's error, and the mean weight estimates the evidence $p(x)$. The **efficiency** is the share of the draws that still count. It is 100% for a perfect fit.
-    """)
-
-
-@app.cell(hide_code=True)
-def _(fits, flowlib, jax, mo, observed, sizes, target):
-    weighted = {
-        name: flowlib.importance_sample(
-            jax.random.key(seed), target, fit.flow.given(observed), sizes["weighted"]
+def _(
+    amortised,
+    drawn,
+    flowlib,
+    fresh,
+    inside,
+    jax,
+    mo,
+    objective,
+    other,
+    picture,
+    plots,
+    prior_draws,
+    setting,
+    sizes,
+    task,
+    which,
+    zoom,
+):
+    _shown = {objective.value.capitalize(): (objective.value, drawn)}
+    _words, weighted = "", None
+    if task:
+        _exact = task.reference(jax.random.key(3), other, sizes["draws"])
+        weighted = flowlib.importance_sample(
+            jax.random.key(9), task.target(other), amortised.given(other), sizes["weighted"]
         )
-        for seed, (name, fit) in enumerate(fits.items(), start=10)
-    }
-    mo.show_code()
-    return (weighted,)
-
-
-@app.cell(hide_code=True)
-def _(exact, jax, mo, picture, plots, weighted):
+        _shown["Corrected"] = objective.value, weighted.resample(jax.random.key(10), len(drawn))
+        _shown["Exact posterior"] = "truth", _exact
+        _words = (
+            f"{inside(drawn, other, _exact):.0%} of the draws lie in the exact 90% region ({setting}, observation {which.value}). "
+            "Where there is a likelihood, `flowlib.importance_sample` weights the draws of `amortised.given(x)` to take out the network's error. "
+            f"Here {weighted.efficiency:.0%} of them still count, and their mean weight gives a log evidence of {weighted.log_evidence:.2f} ± {weighted.log_evidence_error:.2f}. "
+            + " ".join(map(str, weighted.problems))
+        )
+    _around = drawn if zoom.value == "close up" else prior_draws
     _pictures = [
         picture(
-            draws.resample(jax.random.key(6), len(exact)), name, f"{name.capitalize()}, corrected"
+            _draws, _method, _title, around=_around, truth=fresh[0][which.value - 1], large=True
         )
-        for name, draws in weighted.items()
+        for _title, (_method, _draws) in _shown.items()
     ]
-    _rows = [
-        {
-            "objective": name,
-            "efficiency": f"{draws.efficiency:.0%}",
-            "log evidence": f"{draws.log_evidence:.3f} ± {draws.log_evidence_error:.3f}",
-        }
-        for name, draws in weighted.items()
-    ]
-    _first, _second = weighted.values()
-    _error = (_first.log_evidence_error**2 + _second.log_evidence_error**2) ** 0.5
-    _gap = abs(_first.log_evidence - _second.log_evidence) / _error
-    _doubts = [
-        f"**{name.capitalize()}:** {problem}"
-        for name, draws in weighted.items()
-        for problem in draws.problems
-    ]
-    mo.vstack(
-        [
-            plots.row([picture(exact, "truth", "Exact posterior"), *_pictures], least=140),
-            plots.table(_rows),
-            mo.md(
-                "\n\n".join(
-                    [
-                        f"Both estimate one evidence, and they differ by {_gap:.1f} standard errors.",
-                        *_doubts,
-                    ]
-                )
-            ),
-        ]
-    )
-
-
-@app.cell(hide_code=True)
-def _(mo):
-    mo.md(r"""
-    ## Check it, where there is none
-
-    Simulate fresh pairs, and see where each true $\theta$ falls among draws of its own posterior. If the posterior is right, the truth is just one more draw: its rank in each parameter is uniform, and a 90% credible region holds it 90% of the time.
-    """)
-
-
-@app.cell(hide_code=True)
-def _(cached, fits, flowlib, jax, mo, sizes, task):
-    _theta, _x = task.simulations(jax.random.key(7), sizes["checks"])
-    reports = {
-        name: cached(flowlib.calibrate)(
-            jax.random.key(8), fit.flow, _theta, _x, num_samples=sizes["ranked"]
-        )
-        for name, fit in fits.items()
-    }
-    mo.show_code()
-    return (reports,)
-
-
-@app.cell(hide_code=True)
-def _(calibration, mo, plots, reports):
-    _verdicts = [
-        f"- **{name.capitalize()}:** 90% regions hold the truth in {report.coverage(0.9):.0%} of "
-        f"{len(report.ranks)} simulations. {' '.join(map(str, report.problems)) or 'No curve leaves the band.'}"
-        for name, report in reports.items()
-    ]
-    mo.vstack(
-        [
-            plots.row(
-                [
-                    calibration.ranks(reports, note="One line for each parameter"),
-                    calibration.coverage(reports, note="Below the band is overconfidence"),
-                ]
-            ),
-            mo.md("An exact posterior stays inside the grey bands in 99 runs of 100."),
-            mo.md("\n".join(_verdicts)),
-            mo.md(
-                "Passing shows that a posterior is honest, not that it is sharp: the prior passes "
-                "too. The checks also speak only for data like the simulations. An observation far "
-                "from those raises the warning `UnfamiliarObservation`."
-            ),
-        ]
-    )
+    mo.vstack([plots.row(_pictures), mo.md(_words)])
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ print("placeholder" if "flowlib" in sys.modules else "")
 def test_the_notebooks_have_numbered_titles_and_descriptions_in_reading_order():
     assert [path.name for path in gallery.notebooks()] == ORDER
     for number, path in enumerate(gallery.notebooks(), 1):
-        title, description = gallery.card(path)
+        title, description, _ = gallery.card(path)
         assert title.startswith(f"{number}. ") and description
 
 
@@ -44,6 +44,14 @@ def test_run_serves_the_gallery_and_passes_its_options_to_marimo():
         files = json.load(direct.open(request))["files"]
     titles = {file["name"]: file["opengraph"]["title"] for file in files}
     assert titles == {path.name: gallery.card(path).title for path in gallery.notebooks()}
+
+
+def test_run_opens_on_flowlibs_own_page_with_a_picture_for_each_notebook_in_order():
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with serve("flowlib", "run") as address:
+        page = direct.open(address).read().decode()
+    assert "<title>flowlib</title>" in page
+    assert re.findall(r'<li><a href="\?file=([\w.]+)"><img', page) == ORDER
 
 
 def test_copy_overwrites_nothing(tmp_path, capsys):

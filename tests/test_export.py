@@ -20,7 +20,9 @@ def export(capsys, *arguments):
     return capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("source", "cause"), [(FAILING, "the cause"), ("print(1)", "marimo")])
+@pytest.mark.parametrize(
+    ("source", "cause"), [(FAILING, "the cause"), ("print(1)", "not a marimo")]
+)
 def test_a_failed_notebook_fails_the_export_and_spares_the_last_one(
     source, cause, tmp_path, capsys
 ):
@@ -28,7 +30,7 @@ def test_a_failed_notebook_fails_the_export_and_spares_the_last_one(
     site.mkdir()
     notebook.write_text(source)
     (site / "mine.html").write_text(pages.MARK)
-    assert cause in export(capsys, site, notebook).partition("\n")[2].partition("\n")[2]
+    assert cause in export(capsys, site, notebook)
     assert {path.name: path.read_text() for path in site.iterdir()} == {"mine.html": pages.MARK}
 
 
@@ -47,12 +49,12 @@ def test_missing_and_clashing_notebooks_are_refused_before_any_runs(tmp_path, ca
 def test_a_notebook_with_no_header_is_named_after_its_file_as_text(tmp_path):
     notebook = tmp_path / "my_<b>.py"
     notebook.write_text(FAILING)
-    index = pages.index({"my_<b>.html": gallery.card(notebook)})
+    index = pages.index({"my_%3Cb%3E.html": gallery.card(notebook)})
     assert '<a href="my_%3Cb%3E.html"><b>My &lt;b&gt;</b>' in index
 
 
 def test_a_header_saved_on_windows_gives_the_same_card(tmp_path):
     original = gallery.notebooks()[0]
     lines = original.read_text(encoding="utf-8").splitlines()
-    (tmp_path / "copy.py").write_bytes("  \r\n".join(lines).encode("utf-8-sig"))
-    assert gallery.card(tmp_path / "copy.py") == gallery.card(original)
+    (tmp_path / original.name).write_bytes("  \r\n".join(lines).encode("utf-8-sig"))
+    assert gallery.card(tmp_path / original.name) == gallery.card(original)

@@ -1,4 +1,4 @@
-"""The films that the notebooks show: a flow in time, a flow layer by layer, and a run of `infer`."""
+"""The films that the notebooks show: a flow in time, a flow layer by layer, and runs of inference."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from flowlib.inference.symmetry import Symmetry
 from flowlib.plots import pairs
 from flowlib.plots.palette import INK, colour
 from flowlib.results.result import Result
+from flowlib.simulation.sequential import SequentialFit
 from flowlib.targets.examples import FILLED
 from flowlib.widgets.film import Film, Layer, Shot
 
@@ -18,6 +19,7 @@ GRID_LINES, LINE_POINTS, CLOUD = 9, 150, 3000
 GRID_COLOURS = "#0072b2", "#e69f00"  # two, so that a swap of the coordinates shows
 MOST_ENTRIES = 48  # that a film of `infer` offers as axes
 DRAWS_SHOWN, JUMPS_SHOWN = 250, 3  # of each chain
+RUN_FRAMES = 10  # in which a round's simulations appear
 
 
 def through_time(paths: np.ndarray, method: str, captions: Sequence[str]) -> Film:
@@ -86,6 +88,23 @@ def inference(result: Result, beside: Result, first: Sequence[str] = ()) -> Film
     caption = f"The first {len(heaps[0].points)} draws of each chain, and of those of NUTS."
     shots.append(Shot("Sampling", heaps + trails, [caption], last, 14))
     return Film(shots, names, panels=["infer", "NUTS, which only samples"])
+
+
+def rounds(fit: SequentialFit, names: Sequence[str], first: Sequence[int] = ()) -> Film:
+    """Where each round of `fit_sequential` simulated, beside the posterior that it then had.
+
+    The parameters with the indices `first` start as the axes.
+    """
+    order = list(dict.fromkeys([*first, *range(len(names))])) * (2 if len(names) == 1 else 1)
+    window, shots = _window(fit.theta[:, order], 0.001), []
+    for number, draws in enumerate(fit.draws):
+        theta, spent = fit.theta[fit.rounds == number][:, order], np.sum(fit.rounds <= number)
+        runs = theta[: len(theta) // RUN_FRAMES * RUN_FRAMES].reshape(RUN_FRAMES, -1, len(order))
+        posterior = Layer(draws[None, :CLOUD, order], colour("flow matching"), panel=1)
+        layers = [Layer(runs, colour("mistake"), "heap"), posterior]
+        caption = f"Round {number + 1}: {len(theta):,} runs, which makes {spent:,} so far."
+        shots.append(Shot(f"Round {number + 1}", layers, [caption], window, 3, glide=False))
+    return Film(shots, [names[k] for k in order], panels=["Simulated here", "The posterior"])
 
 
 def _sites(result: Result, x: np.ndarray) -> dict[str, np.ndarray]:

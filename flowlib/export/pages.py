@@ -86,6 +86,6 @@ def index(cards: Mapping[str, Card], *, live: bool = False) -> str:
 
 
 def _cover(card: Card) -> str:
-    if not (picture := _HERE / "covers" / f"{card.stem}.png").is_file():
+    if not (picture := _HERE / "pictures" / f"{card.stem}.png").is_file():
         return ""
     return f'<img alt="" src="data:image/png;base64,{base64.b64encode(picture.read_bytes()).decode()}">'

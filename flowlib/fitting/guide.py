@@ -1,6 +1,7 @@
 """Any flow as a NumPyro guide."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -69,26 +70,51 @@ class AutoFlow:
         return eqx.combine(weights, rest).after_training(checks.generator(jax.random.key(0)))
 
     def sample_posterior(
-        self, key: Array, params: dict[str, Any], *, sample_shape: tuple[int, ...] = ()
+        self,
+        key: Array,
+        params: dict[str, Any],
+        *args: Any,
+        sample_shape: tuple[int, ...] = (),
+        **kwargs: Any,
     ) -> dict[str, Array]:
-        """Draws of the latent sites, each shaped (*sample_shape, *site shape)."""
+        """Draws of the latent sites, each shaped (*sample_shape, *site shape).
+
+        The other arguments are the model's. A guide that has already run needs none.
+        """
         dim = self._trained(params).dim
+        if self._first is None:
+            try:
+                inspect.signature(self.model).bind(*args, **kwargs)
+            except TypeError as error:
+                raise ValueError(
+                    f"This guide has not yet run, so it needs the model's arguments ({error}). "
+                    "Call sample_posterior(key, params, *model_args)."
+                ) from None
+            self._prepare(functools.partial(self.model, *args, **kwargs))
         checks.instance("sample_shape", sample_shape, Sequence, "Write sample_shape=(1000,).")
         sizes = [checks.count("sample_shape", size) for size in sample_shape]
         checks.draws("sample_shape", math.prod(sizes), dim)
 
         def one(key: Array) -> dict[str, Array]:
             with sites.model_lock:
-                return handlers.substitute(handlers.seed(self, key), params)()
+                return handlers.substitute(handlers.seed(self, key), params)(*args, **kwargs)
 
         for _ in sample_shape:
             one = jax.vmap(one)
         return one(jax.random.split(checks.key(key), tuple(sample_shape)))
 
     def _trained(self, params: Any) -> Flow:
-        if self._flow is None or not isinstance(params, Mapping) or WEIGHTS not in params:
+        if not isinstance(params, Mapping) or WEIGHTS not in params:
             raise ValueError("params does not hold this guide's weights. Pass SVI's .params.")
-        return self._flow
+        shapes = [jnp.shape(leaf) for leaf in params[WEIGHTS]]
+        flow = _default(shapes[-1][-1]) if self._flow is None else self._flow
+        if shapes != [
+            leaf.shape for leaf in jax.tree.leaves(eqx.filter(flow, trainable_mask(flow)))
+        ]:
+            raise ValueError(
+                "params holds the weights of another flow. Give AutoFlow the flow that was trained."
+            )
+        return flow
 
     def _prepare(self, run: sites.Run) -> tuple[sites.Run, sites.Layout]:
         layout = sites.read_layout(run, subsampling=True)
@@ -98,9 +124,12 @@ class AutoFlow:
                 "Sum it out, as dist.MixtureSameFamily does, or use flowlib.infer."
             )
         if self._flow is None:
-            with jax.ensure_compile_time_eval():
-                start = iaf(jax.random.key(0), layout.dim)
-                self._flow = Chain([start, Affine([0.0] * layout.dim, 1.0)])
+            self._flow = _default(layout.dim)
         check_flow(self._flow, layout.dim, of="the model")
         self._first = run, layout
         return self._first
+
+
+def _default(dim: int) -> Flow:
+    with jax.ensure_compile_time_eval():
+        return Chain([iaf(jax.random.key(0), dim), Affine([0.0] * dim, 1.0)])

@@ -1,8 +1,8 @@
-"""Cross-fitting: several networks that each leave out some rows, and what those rows then say.
+"""Several networks that answer as one, for a posterior that is widened until it is honest.
 
-With few simulations a network is surer than it has any right to be. Rows that it never saw show by
-how much, and the posterior is widened to match. The mean of the networks' fields is also a better
-field than any one of them.
+With few simulations a network is surer than it has any right to be. So each member of a committee
+leaves out some rows, and those rows show by how much. The mean of the members' fields is also a
+better field than any one of them.
 """
 
 from typing import Any
@@ -13,6 +13,8 @@ from jax import Array
 
 from flowlib.flows.parts import Part, frozen
 from flowlib.simulation.network import Encoder, Trunk
+
+TINY = 1e-30
 
 
 class Encoders(Part):
@@ -32,13 +34,13 @@ class Encoders(Part):
 
 
 class Committee(Part):
-    """The mean of some stacked trunks' denoisers, for a widened posterior."""
+    """The mean of some stacked trunks' denoisers, for a flow that starts from wider noise."""
 
     members: Trunk
-    blur: Any = frozen()
-    """The deviation of normal noise that is added to the posterior."""
     spread: Any = frozen()
-    """That of the noise that the networks' flow starts from. It is the unit of θ here."""
+    """The deviation of that noise. It is the unit of θ here, so that the base is still standard."""
+    blur: Any = frozen()
+    """The deviation of normal noise that is added to the draws."""
 
     @property
     def dim(self) -> int:
@@ -46,7 +48,7 @@ class Committee(Part):
 
     def __call__(self, encoded: Array, signal: Array, noise: Array, theta: Array) -> Array:
         # A blurred draw with this much noise is a sharp one with more, so that is what to ask for.
-        more = jnp.sqrt(noise**2 + (signal * self.blur) ** 2)
+        more = jnp.sqrt(noise**2 + (signal * self.blur) ** 2 + TINY)
         size = jnp.sqrt(signal**2 + more**2)
 
         def ask(member: Trunk, own: Array) -> Array:

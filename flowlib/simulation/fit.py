@@ -4,18 +4,21 @@ import dataclasses
 import functools
 import os
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
 from flowlib.fitting import loop, paths
 from flowlib.fitting.batches import Rows
+from flowlib.flows.compose import stack, unstack
 from flowlib.flows.network import check_size
 from flowlib.flows.ode import MAX_DIM
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks
+from flowlib.simulation import training, widening
+from flowlib.simulation.committee import Committee, Encoders
 from flowlib.simulation.context import Context, Layout
 from flowlib.simulation.embedding import Embedding
 from flowlib.simulation.frame import fit_frame
@@ -24,7 +27,12 @@ from flowlib.simulation.network import ENCODER_DEPTH, Encoder, Trunk
 from flowlib.storage.checkpoints import Checkpoint
 
 MIN_SIMULATIONS = 20
-VALIDATION_SHAPE = (20, 256)  # batches and rows in one check; no more rows than that are held out
+# Below this many simulations every row is needed both to train on and to check with, so a
+# committee is trained. From there on one network does as well, in a third of the time.
+PLENTY, COMMITTEE = 5000, 5
+FOLD_ROWS = 192  # of each member's own, on which it is checked
+# One network leaves out a twentieth of the rows, or more until there are enough to widen by.
+HELD_OUT, ENOUGH_HELD_OUT, MOST_HELD_OUT = 0.05, 250, 0.25
 
 
 def fit_posterior(
@@ -43,11 +51,12 @@ def fit_posterior(
     weighting: str | None = None,
     width: int | None = None,
     depth: int = 3,
+    num_networks: int | None = None,
     num_steps: int | None = None,
     batch_size: int = 512,
     learning_rate: float = 2e-2,
     weight_decay: float | None = None,
-    validation_fraction: float = 0.05,
+    validation_fraction: float | None = None,
     patience: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress_bar: bool = True,
@@ -59,9 +68,10 @@ def fit_posterior(
     `objective` is "flow_matching", with the option `sigma_min`, or "score_matching", with
     `beta_min`, `beta_max` and `weighting` (Wildberger et al. 2023, arXiv:2305.17161).
 
-    More simulations get more steps and less weight decay. The weights that score best on held-out
-    rows are kept, and training ends early once `patience` checks, 100 steps apart, bring no
-    gain. If a run with a `checkpoint` file is killed, the same call resumes it.
+    The weights that score best on held-out rows are kept, and training ends early once `patience`
+    checks, 100 steps apart, bring no gain. The posterior is then widened until its 90% regions
+    hold 90% of those rows. With few simulations, `num_networks` each hold out their own share.
+    If a run with a `checkpoint` file is killed, the same call resumes it.
 
         fit = flowlib.fit_posterior(key, theta, x, bounds=(-1, 1))
         draws = fit.flow.given(x_observed).sample(key, 1000)
@@ -77,48 +87,103 @@ def fit_posterior(
     width = checks.count("width", max(64, 4 * dim) if width is None else width, most=16_384)
     depth = checks.count("depth", depth, most=64)
     batch_size = checks.draws("batch_size", batch_size, max(4096, layout.width, 8 * width * depth))
-    if num_steps is None:
-        num_steps = int(np.clip(round(50 * size**0.5, -2), 2000, 100_000))
-    num_steps = checks.count("num_steps", num_steps)
-    patience = checks.count("patience", max(8, num_steps // 300) if patience is None else patience)
-    decay = min(2500 / size, 0.5) if weight_decay is None else weight_decay
-    decay = checks.number("weight_decay", decay, least=0, below=10)
-    fraction = checks.number("validation_fraction", validation_fraction, least=0, below=0.9)
     saved = Checkpoint.at(checkpoint)
+    # A run of format 1 ends as it began: one network, in units that are never logarithmic.
+    as_format_1 = saved is not None and saved.is_of_format_1
+    if as_format_1 and validation_fraction is None:
+        validation_fraction = HELD_OUT
+    members = _count_networks(num_networks, size, embedding, validation_fraction)
+    num_steps, patience = _length(size, members, num_steps, patience)
+    decay = weight_decay
+    if decay is None:
+        decay = min(2500 / size, 0.5) if members == 1 else min(1200 / size, 3.0)
+    decay = checks.number("weight_decay", decay, least=0, below=10)
     if embedding is not None and x is None:
         raise ValueError("embedding needs a context to embed. Pass x, or leave embedding out.")
 
     own, inputs = None, layout.width
     if embedding is not None:
         own, inputs = Embedding.of(checks.new_key(rng), embedding, layout.shapes)
-    weights = width * (inputs + 3 * width * (depth + ENCODER_DEPTH))
+    weights = members * width * (inputs + 3 * width * (depth + ENCODER_DEPTH))
     check_size(weights, "Lower width or depth, or summarise x with an embedding.")
-    model = _Model(Encoder(rng, own, inputs, width), Trunk(rng, dim, width, depth), path, layout)
-    held_out = min(int(np.ceil(fraction * size)), int(np.prod(VALIDATION_SHAPE)))
+    models = [
+        training.Model(
+            Encoder(rng, own, inputs, width), Trunk(rng, dim, width, depth), path, layout
+        )
+        for _ in range(members)
+    ]
+    held_out = _count_held_out(validation_fraction, size) if members == 1 else 0
     held, kept = np.split(rng.permutation(size), [held_out])
-    context = Context.of(layout, rows, pooled=own is not None)
+    context = Context.of(layout, rows, pooled=own is not None, warped=not as_format_1)
     features = context.features(rows)
     # A linear term in the raw x would break whatever symmetry the user's embedding has.
-    frame, standard = fit_frame(rng, draws, features if own is None else None, box, kept)
+    regressors = features if own is None else None
+    frame, standard = fit_frame(rng, draws, regressors, box, kept, warped=not as_format_1)
     if saved is not None:
         saved = saved.of((draws, rows, box, path, batch_size, held_out))
-    fit = loop.train(
+    train = functools.partial(
+        loop.train,
         checks.new_key(rng),
-        _Matching(batch_size),
-        model,
-        [Rows.of((standard[kept], features[kept]))],
+        stages=[Rows.of((standard[kept], features[kept]))],
         num_steps=num_steps,
         learning_rate=learning_rate,
         optimizer=loop.muon,
-        validate=_validator(rng, standard[held], features[held]) if held_out else None,
         patience=patience,
         weight_decay=decay,
         checkpoint=saved,
         title=objective.replace("_", " ").capitalize(),
         progress_bar=progress_bar,
     )
-    flow = ConditionalFlow(path, fit.flow.encoder, fit.flow.trunk, context, frame)
+    folds = [held] if members == 1 else [kept[k::members][:FOLD_ROWS] for k in range(members)]
+
+    def widened(networks: Sequence[training.Model]) -> widening.Widening:
+        pairs = zip(networks, folds, strict=True)
+        return widening.measure([(one, standard[fold], features[fold]) for one, fold in pairs])
+
+    if members == 1:
+        validate = training.validator(rng, standard[held], features[held]) if held_out else None
+        fit = train(training.Matching(batch_size), models[0], validate=validate)
+        models, encoder = [fit.flow], fit.flow.encoder
+    else:
+        # The regression's own loss would stop too soon: it punishes the overconfidence that
+        # widening takes away.
+        loss = training.CrossMatching(-(-batch_size // 2), members)
+        fit = train(loss, stack(models), validate=lambda model: widened(unstack(model)).loss)
+        models, encoder = list(unstack(fit.flow)), Encoders(fit.flow.encoder)
+    found = widened(models) if len(folds[0]) and not as_format_1 else widening.Widening(1.0, np.nan)
+    spread, blur = np.float32(found.spread), np.float32(found.blur)
+    trunk = Committee(stack([model.trunk for model in models]), spread, blur)
+    flow = ConditionalFlow(path, encoder, trunk, context, dataclasses.replace(frame, spread=spread))
     return dataclasses.replace(fit, flow=flow)
+
+
+def _count_networks(given: Any, size: int, embedding: Any, fraction: Any) -> int:
+    is_single = embedding is not None or fraction is not None
+    if given is None:
+        return 1 if is_single or size >= PLENTY else COMMITTEE
+    if checks.count("num_networks", given, most=MIN_SIMULATIONS) > 1 and is_single:
+        raise ValueError(
+            "embedding and validation_fraction are for one network. Leave num_networks out."
+        )
+    return int(given)
+
+
+def _count_held_out(fraction: Any, size: int) -> int:
+    if fraction is None:
+        fraction = np.clip(ENOUGH_HELD_OUT / size, HELD_OUT, MOST_HELD_OUT)
+    fraction = checks.number("validation_fraction", fraction, least=0, below=0.9)
+    return min(int(np.ceil(fraction * size)), training.MOST_HELD_OUT)
+
+
+def _length(size: int, members: int, num_steps: Any, patience: Any) -> tuple[int, int]:
+    """The steps of training, and the checks with no gain that end it early."""
+    if num_steps is None:
+        pace, least = (50, 2000) if members == 1 else (25, 400)
+        num_steps = int(np.clip(round(pace * size**0.5, -2), least, 100_000))
+    num_steps = checks.count("num_steps", num_steps)
+    if patience is None:
+        patience = max(8 if members == 1 else 2, num_steps // (3 * loop.CHUNK))
+    return num_steps, checks.count("patience", patience)
 
 
 def read_simulations(
@@ -175,44 +240,3 @@ def _check_bounds(bounds: Any, draws: np.ndarray) -> tuple[np.ndarray, np.ndarra
             "Give the bounds of the prior that it was drawn from, as (low, high)."
         )
     return low, high
-
-
-class _Model(NamedTuple):
-    """What training needs of a conditional flow."""
-
-    encoder: Encoder
-    trunk: Trunk
-    path: paths.ProbabilityPath
-    layout: Layout
-
-    def loss(self, key: Array, draws: Array, features: Array) -> Array:
-        def estimate(encoded: Array, t: Array, theta: Array) -> Array:
-            return self.path.estimate(functools.partial(self.trunk, encoded), t, theta)
-
-        encoded = jax.vmap(lambda row: self.encoder(self.layout.split(row)))(features)
-        return self.path.loss(estimate, key, draws, encoded)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Matching:
-    batch_size: int
-
-    def __call__(self, model: _Model, rows: Rows, key: Array) -> Array:
-        first, second = jax.random.split(key)
-        return model.loss(second, *rows.batch(first, -(-self.batch_size // 2)))
-
-
-def _validator(rng: np.random.Generator, draws: np.ndarray, features: np.ndarray) -> Any:
-    """The held-out loss, with the same times and noise at every check so that checks compare."""
-    cycled = np.arange(np.prod(VALIDATION_SHAPE)) % len(draws)
-    indices = rng.permutation(cycled).reshape(VALIDATION_SHAPE).astype(np.int32)
-    fixed = jax.device_put((Rows.of((draws, features)), indices, checks.new_key(rng)))
-    return lambda model: float(_held_out_loss(model, *fixed))
-
-
-@compute.compiled
-def _held_out_loss(model: _Model, rows: Rows, indices: Array, key: Array) -> Array:
-    def loss(batch: tuple[Array, Array]) -> Array:
-        return model.loss(batch[0], *(array[batch[1]] for array in rows.arrays))
-
-    return jax.lax.map(loss, (jax.random.split(key, len(indices)), indices)).mean()

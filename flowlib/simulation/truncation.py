@@ -3,7 +3,7 @@
 Within the cut the prior is unchanged, so simulations from it train a posterior with no correction.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,12 +12,14 @@ from numpyro.distributions import Distribution, constraints
 from flowlib.fitting.regression import gaussians, moments
 from flowlib.fitting.regression.draws import Draws
 from flowlib.fitting.regression.proposal import Proposal
-from flowlib.flows.parts import Part
 from flowlib.runtime import checks
 
-LEFT_OUT = 0.002  # of a posterior's draws, by its region
-COMPONENTS = 8
-WIDER = 1.8  # than the mixture, to propose evenly up to the edge of its region
+COMPONENTS = 24
+LEFT_OUT = 0.005  # of the mixture's mass, by its region
+# A network smooths over x, and so takes on the narrowness of those posteriors that the region's
+# edge cuts. So the edge is kept well away: the mixture is this much wider than the draws.
+ROOM = 1.35
+PROPOSAL_ROOM = 2.2  # to propose evenly up to that edge
 CANDIDATES = 50  # for each draw of the cut prior,
 LEAST_CANDIDATES = 100_000  # and at least this many
 
@@ -55,7 +57,7 @@ class Prior:
         return np.where(inside, terms.sum(1), -np.inf)
 
 
-class Region(Part):
+class Region(NamedTuple):
     """Where a mixture of normals has a log density above `level`."""
 
     mixture: Proposal
@@ -72,9 +74,12 @@ class Region(Part):
         labels = kmeans2((theta - centre) / spread, COMPONENTS, minit="++", rng=rng)[1]
         draws = Draws(theta, even, even, theta, len(theta))  # densities and gradients go unused
         parts = gaussians.from_labels(draws, labels)
-        mixture = gaussians.to_proposal(parts)
-        wider = gaussians.to_proposal([own._replace(factor=WIDER * own.factor) for own in parts])
-        return Region(mixture, wider, float(np.quantile(mixture.log_prob(theta), LEFT_OUT)))
+        mixture, wider = (
+            gaussians.to_proposal([own._replace(factor=room * own.factor) for own in parts])
+            for room in (ROOM, PROPOSAL_ROOM)
+        )
+        heights = mixture.log_prob(mixture.sample(rng, len(theta)))
+        return Region(mixture, wider, float(np.quantile(heights, LEFT_OUT)))
 
 
 def within(regions: list[Region], theta: np.ndarray) -> np.ndarray:

@@ -23,17 +23,24 @@ class Checkpoint:
 
     path: Path
     identity: str = ""
+    is_of_format_1: bool = False
+    """Whether the run was begun under format 1, whose files have no mark of when they were."""
 
     @staticmethod
     def at(path: Any) -> "Checkpoint | None":
         """The checkpoint for a `checkpoint=` option."""
         if not isinstance(path, str | os.PathLike | None):
             raise TypeError("checkpoint must be the path of a file, such as 'run.checkpoint'.")
-        return None if path is None else Checkpoint(Path(path))
+        if path is None:
+            return None
+        try:
+            return Checkpoint(Path(path), is_of_format_1="begun" not in files.load_tree(path)[1])
+        except (files.FileFormatError, OSError, TypeError):  # `read` says what is wrong with it
+            return Checkpoint(Path(path))
 
     def of(self, settings: Any) -> "Checkpoint":
         """The checkpoint of a run that also has these arrays, numbers and strings."""
-        return Checkpoint(self.path, files.digest((self.identity, settings)))
+        return dataclasses.replace(self, identity=files.digest((self.identity, settings)))
 
     def resume(self, start: T) -> T:
         """The run as it was last written, or `start` if there is no file yet."""
@@ -61,7 +68,8 @@ class Checkpoint:
         raise self._refusal()
 
     def write_list(self, values: list[Any]) -> None:
-        files.save_tree(self.path, {"run": self.identity, "arrays": values})
+        mark = {} if self.is_of_format_1 else {"begun": files.FORMAT}
+        files.save_tree(self.path, {"run": self.identity, "arrays": values, **mark})
 
     def _refusal(self) -> ValueError:
         return ValueError(

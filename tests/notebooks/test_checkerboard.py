@@ -28,7 +28,7 @@ def test_the_default_flow_fills_the_hard_board_and_the_page_says_how_well(defaul
 
 def test_the_paths_run_from_the_base_to_the_flow(default):
     np.testing.assert_allclose(default.paths[:, -1], default.flow.forward(default.base), atol=1e-3)
-    assert np.corrcoef(default.paths[:, 0, 0], default.base[:, 0])[0, 1] > 0.9999
+    np.testing.assert_allclose(default.paths[:, 0], default.base, atol=1e-5)
 
 
 def test_a_warm_run_trains_nothing_and_shows_the_same_page(default, run_notebook, monkeypatch):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 SMALL = {
-    "steps": 1000, "particles": 32, "rate": 0.01, "family": "planar", "depth": 32, "seed": 0,
+    "steps": 1000, "particles": 32, "rate": 0.01, "family": "planar", "depth": 32, "seed": 1,
     "families": ["planar", "radial"], "seeds": 5,
 }  # fmt: skip
 
@@ -36,6 +36,16 @@ def test_the_findings_are_those_of_the_runs(small):
     lost = sum(not 0.25 <= share <= 0.75 for share in left)
     assert f"{lost} of 15 fits lost a mode" in small.page
     assert f"probability {small.collapse_p:.2f}" in small.page
+
+
+def test_one_fit_is_the_picture_of_the_same_seed_in_its_strip(small):
+    np.testing.assert_array_equal(small.one.draws, small.runs["planar", 32][0].draws)
+
+
+def test_the_weakest_coupling_hardly_moves_a_point(small):
+    z = np.array([1.0, 0.5], np.float32)
+    expected = [1.0, 0.5 + 0.1 * np.tanh(2)]
+    np.testing.assert_allclose(small.layer("coupling", 0.1, 0).forward(z), expected, atol=1e-5)
 
 
 def test_every_family_and_every_kind_of_layer_can_be_built(small):

@@ -1,6 +1,5 @@
 """What must hold of every notebook's text."""
 
-import ast
 import re
 from pathlib import Path
 
@@ -22,15 +21,9 @@ def test_it_uses_no_process_wide_figure_and_no_other_notebook(path):
     assert not re.search(r"pyplot|(from|import) (flowlib\.)?notebooks", path.read_text())
 
 
-@pytest.mark.parametrize("name", ["checkerboard", "neutra", "crescent"])
-def test_every_control_is_a_choice_from_a_list(name):
+@each
+def test_every_control_is_a_choice_from_a_list_that_the_address_keeps(path):
     # The server looks a choice up, but takes the number of a start-to-stop slider on trust.
-    calls = [
-        node
-        for node in ast.walk(ast.parse((FOLDER / f"{name}.py").read_text()))
-        if isinstance(node, ast.Call) and re.fullmatch(r"mo\.ui\.\w+", ast.unparse(node.func))
-    ]
-    assert calls
-    for call in calls:
-        listed = call.func.attr == "slider" and "steps" in {word.arg for word in call.keywords}
-        assert listed or call.func.attr in ("dropdown", "multiselect", "array", "dictionary")
+    assert "choices.menu(" in path.read_text() and "mo.ui." not in re.sub(
+        "#.*", "", path.read_text()
+    )

@@ -11,7 +11,7 @@ def test_a_readers_own_model_is_sampled_and_its_names_stay_text(run_notebook):
     def model(y):
         numpyro.sample("y", dist.Normal(numpyro.sample(name, dist.Normal(0.5, 2)) ** 2, 0.1), obs=y)
 
-    run = run_notebook("your_model", my_model=model, my_args=(4.0,), use_my_model=True)
+    run = run_notebook("your_model", my_model=model, my_args=(4.0,))
     heights = stats.norm(0.5, 2).pdf([2, -2])
     share = (run.result.samples[name] > 0).mean()
     assert share == pytest.approx(heights[0] / heights.sum(), abs=0.03)

@@ -25,8 +25,21 @@ def fit_low_rank(x: np.ndarray, gradient: np.ndarray, cost: float) -> LowRank:
 
     `cost` is the arithmetic of one gradient, against which each direction's benefit is weighed.
     """
+    first = _fit_directions(x, gradient, _scales(x, gradient), cost)
+    if not len(first.stretch):
+        return first
+    # A direction that is far too wide or narrow also distorts the scale of each coordinate that it
+    # leans on. So the scales are measured again without the directions, and those are found anew.
+    points, slopes = x / first.spread, gradient * first.spread
+    rest = (rows - rows @ first.directions.T @ first.directions for rows in (points, slopes))
+    second = _fit_directions(x, gradient, first.spread * _scales(*rest), cost)
+    return min(first, second, key=lambda flow: fisher_divergence(flow, x, gradient))
+
+
+def _fit_directions(
+    x: np.ndarray, gradient: np.ndarray, spread: np.ndarray, cost: float
+) -> LowRank:
     centre, force = x.mean(0), gradient.mean(0)
-    spread = _scales(x, gradient)
     points, slopes = (x - centre) / spread, (gradient - force) * spread
     split = int((1 - HELD_OUT) * len(x))
     rows = np.linspace(0, split - 1, min(split, MOST_DRAWS)).astype(int)
@@ -71,8 +84,13 @@ def _scales(x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
 
 
 def _directions(points: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    """The eigenvectors of the geometric mean of Cov(points) and Cov(slopes)⁻¹, within their span."""
-    span = np.linalg.qr(np.concatenate([points, slopes]).T)[0]
+    """The eigenvectors of the geometric mean of Cov(points) and Cov(slopes)⁻¹."""
+    # Along any direction that is already standard normal, a point and its slope cancel. So their
+    # sums show where to look, in a space small enough for these draws to give its covariances.
+    size, dim = points.shape
+    span = np.linalg.svd(points + slopes, full_matrices=False)[2][
+        : dim if size > dim else size // 2
+    ].T
     ridge = RIDGE * np.eye(span.shape[1])
     scatter, force = ((rows @ span).T @ (rows @ span) + ridge for rows in (points, slopes))
     factor = moments.cholesky(scatter)

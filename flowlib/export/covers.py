@@ -1,0 +1,74 @@
+"""Draws the front door's pictures from real runs. Run it as `python -m flowlib.export.covers`."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import flowlib
+from flowlib import flows, targets
+from flowlib.plots import INK, colour
+from flowlib.simulation import tasks
+from flowlib.targets.models import EXAMPLES
+
+FOLDER = Path(__file__).with_name("pictures")
+
+
+def checkerboard(axes: Axes, key: jax.Array) -> None:
+    """The base on the left, and its image on the right."""
+    flow = flowlib.fit_flow_matching(key, targets.checkerboard(None).sample(key, 100_000)).flow
+    z = np.asarray(jax.random.normal(key, (6000, 2)))
+    _dots(axes, 0.7 * z - [2.3, 0], INK)
+    _dots(axes, 0.9 * np.asarray(flow.forward(z)) + [2.3, 0], colour("flow matching"))
+    axes.set(xlim=(-4.8, 4.8), ylim=(-3, 3))
+
+
+def neutra(axes: Axes, key: jax.Array) -> None:
+    """The funnel, with the part that plain NUTS reaches on top."""
+    funnel = targets.funnel(10)
+    through = flowlib.neutra(key, funnel, flowlib.fit_variational(key, funnel).flow)
+    for method, result in ("NeuTra", through), ("NUTS", flowlib.nuts(key, funnel, num_samples=300)):
+        _dots(axes, result.samples["x"][..., :2], colour(method))
+    axes.set(xlim=(-9, 7), ylim=(-12, 12))
+
+
+def crescent(axes: Axes, key: jax.Array) -> None:
+    flow = flowlib.fit_variational(key, targets.crescent(), flows.bnaf(key, 2)).flow
+    _dots(axes, flow.sample(key, 7000), colour("BNAF"))
+    axes.set(xlim=(-4.4, 4.4), ylim=(-2.75, 2.75))
+
+
+def your_model(axes: Axes, key: jax.Array) -> None:
+    """The first two entries of the first example."""
+    model, arguments, _ = next(iter(EXAMPLES.values()))
+    samples = flowlib.infer(key, model, arguments).samples
+    entries = np.hstack([draws.reshape(4000, -1) for draws in samples.values()])
+    _dots(axes, entries[:, :2], colour("infer"))
+
+
+def simulation(axes: Axes, key: jax.Array) -> None:
+    """Where a sequential fit simulated, and its posterior."""
+    task = tasks.two_moons
+    fit = flowlib.fit_sequential(key, task.simulate, task.prior, np.zeros(2))
+    _dots(axes, fit.theta, colour("mistake"))
+    _dots(axes, fit.draws[-1][:1500], colour("flow matching"))
+    axes.set(xlim=(-0.96, 0.96), ylim=(-0.6, 0.6))
+
+
+def _dots(axes: Axes, points: jax.Array | np.ndarray, hue: str) -> None:
+    axes.plot(*np.reshape(points, (-1, 2)).T, ".", color=hue, markersize=2.4, mew=0, alpha=0.75)
+
+
+def main() -> None:
+    draw: Callable[[Axes, jax.Array], None]
+    for draw in checkerboard, neutra, crescent, your_model, simulation:
+        figure = Figure(figsize=(3.2, 2))
+        draw(figure.add_axes((0, 0, 1, 1), frame_on=False, xticks=[], yticks=[]), jax.random.key(0))
+        figure.savefig(FOLDER / f"{draw.__name__}.png", dpi=160, transparent=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""How much too narrow a posterior is, as seen from simulations that its network was not shown.
+
+Run backwards, an honest flow takes each true θ to a standard normal point. An overconfident one
+takes it further out, and is mended by starting from noise that is as wide as those points.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import chdtri
+
+from flowlib.runtime import compute
+from flowlib.simulation import solve
+from flowlib.simulation.network import ConditionedField
+from flowlib.simulation.training import Model
+
+LEVEL = 0.9  # the credible region that is made to hold the truth as often as it says
+STEPS = 14  # of the midpoint rule, since only the bulk of the points matters
+BLOCK = 64
+# A network that needs more than a chance spread has also learned fine detail that is false, which
+# wider noise leaves in place. So its draws are blurred by the excess, in standard coordinates.
+CHANCE_SPREAD, MOST_BLUR = 1.08, 0.25
+
+
+class Widening(NamedTuple):
+    """The deviation of the noise to start from, and how good the posterior then is."""
+
+    spread: float
+    loss: float
+    """The mean of −log q(θ | x) in standard coordinates, up to a constant."""
+
+    @property
+    def blur(self) -> float:
+        return min(max(self.spread - CHANCE_SPREAD, 0.0), MOST_BLUR)
+
+
+def measure(folds: list[tuple[Model, np.ndarray, np.ndarray]]) -> Widening:
+    """The widening for some networks, each with the draws and features that it left out."""
+    found = []
+    for model, draws, features in folds:
+        signs = np.random.default_rng(0).choice([-1, 1], draws.shape)  # the same at every check
+        rows = np.column_stack([draws, signs, features]).astype(np.float32)
+        found.append(np.asarray(compute.map_rows(_to_base, model, rows, block=BLOCK)))
+    squared_radius, log_det = np.concatenate(found).T
+    dim = folds[0][1].shape[1]
+    variance = max(1.0, np.quantile(squared_radius, LEVEL) / chdtri(dim, 1 - LEVEL))
+    loss = np.mean(squared_radius / variance / 2 + log_det) + dim * np.log(variance) / 2
+    return Widening(float(np.sqrt(variance)), float(loss))
+
+
+def _to_base(model: Model, row: Array) -> Array:
+    """A draw's squared distance from the origin of the base, and the flow's log-determinant."""
+    model, dim = jax.tree.map(jnp.asarray, model), model.trunk.dim
+    draw, signs, features = jnp.split(row, [dim, 2 * dim])
+    field = ConditionedField(model.path, model.trunk, model.encoder(model.layout.split(features)))
+
+    def step(state: Array, span: Array) -> tuple[Array, None]:
+        length = span[1] - span[0]
+        middle = state + length / 2 * solve.joint(field, span[0], state, signs)
+        return state + length * solve.joint(field, span.mean(), middle, signs), None
+
+    times = model.path.warp(np.linspace(1, 0, STEPS + 1)).astype(np.float32)
+    end, _ = jax.lax.scan(step, jnp.append(draw, 0), np.column_stack([times[:-1], times[1:]]))
+    return jnp.stack([jnp.sum(end[:-1] ** 2), end[-1]])
