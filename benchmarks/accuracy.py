@@ -1,8 +1,9 @@
 """Whether `infer` is right, honest about its errors, and affordable.
 
-    python -m benchmarks.accuracy [--data FOLDER] [--seeds N] [--starved] [--table] [suite | model ...]
+    python -m benchmarks.accuracy [--data FOLDER] [--seeds N] [--starved] [suite | model ...]
 
-The suites are listed in `benchmarks/suites.py`. `--starved` allows a tenth of the usual budget.
+The suites are listed in `benchmarks/suites.py`. `--starved` allows a tenth of the usual budget,
+and `--table` only prints what is stored.
 """
 
 import argparse

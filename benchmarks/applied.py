@@ -4,7 +4,8 @@
 
 Eight come from posteriordb (Magnusson et al. 2025), whose data is read from FOLDER/posteriordb.
 A reference is the mean and deviation of every entry in a long run of NumPyro's NUTS, in float64
-and on the form of the model that suits NUTS best, but for uk_drivers. Positive sites are judged by their logarithms.
+and on the form of the model that suits NUTS best, but for uk_drivers. Positive sites are judged
+by their logarithms.
 """
 
 import argparse
@@ -204,8 +205,8 @@ def by_nuts(name: str, data: dict) -> tuple[Draws, int]:
 
 def uk_drivers_by_rejection(data: dict, length: int = 6000) -> tuple[Draws, int]:
     """NUTS did not converge on this one, centred or not. But without its bounds, and given sigma,
-    it is normal. So sigma is drawn from its marginal by Metropolis's method, the rest exactly, and a
-    draw is kept if it lies within the bounds."""
+    it is normal. So sigma is drawn from its marginal by Metropolis's method, the rest exactly, and
+    a draw is kept if it lies within the bounds."""
     rng, y, n = np.random.default_rng(0), data["y"], len(data["y"])
     design = np.c_[np.eye(n), np.eye(n), data["x"], data["w"]]
     yearly = np.pad((np.tri(n) - np.tri(n, k=-12))[11:], [(0, 0), (n, 2)])

@@ -47,7 +47,7 @@ def source_location() -> Case:
 
 
 def flip_flop() -> Case:
-    """A drug's level in the blood, which cannot tell absorption from elimination. The priors can."""
+    """A drug's level in the blood, in which absorption and elimination can change places."""
     hours = np.array([0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 18, 24])
     priors = {"absorption": (-0.5, 1.5), "elimination": (-1.0, 1.5), "clearance": (1.0, 1.0)}
 
@@ -80,7 +80,7 @@ def flip_flop() -> Case:
 
 
 def factor_signs() -> Case:
-    """Two factors behind eight test scores, with triangular loadings. Each factor's sign is free."""
+    """Two factors behind eight test scores, with triangular loadings. Their signs are free."""
     rng, mask = np.random.default_rng(0), np.tri(8, 2)
     loadings = mask * np.array([[1, 0.9, 0.8, 0.7, 0.3, 0.2, 0.5, -0.6], [0, 1, -0.5, 0.2] * 2]).T
     y = rng.normal(size=(200, 2)) @ loadings.T + rng.normal(0, 0.5, (200, 8))

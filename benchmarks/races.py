@@ -22,7 +22,7 @@ from benchmarks import stored, suites
 from benchmarks.suites import SUITES
 from flowlib.results.statistics import convergence
 
-LIMIT = 300  # seconds before a run is given up
+LIMIT, PATIENCE = 300, 6  # a run is given up after these seconds, or these times `infer`'s
 WANTED = 400
 MOST_EFFORT = 4  # times the default, after which a run is not tried again
 CLOSE = 1.5  # times the best peer's seconds
@@ -34,18 +34,20 @@ FIELDS = {
 }
 
 
-def attempt(racer: str, name: str, data: Path | None, seed: int, effort: float) -> dict:
+def attempt(
+    racer: str, name: str, data: Path | None, seed: int, effort: float, limit: float
+) -> dict:
     """One cold run, judged."""
     case = suites.load(name, data)
     with tempfile.TemporaryDirectory() as folder:
         arguments = racer, name, data and str(data), seed, effort, f"{folder}/draws.npz"
         start = time.time()
         try:
-            run = stored.in_process("benchmarks.racers", "run", *arguments, limit=LIMIT)
+            run = stored.in_process("benchmarks.racers", "run", *arguments, limit=limit)
         except subprocess.TimeoutExpired:
-            return {"outcome": f"over {LIMIT} s", "seconds": LIMIT}
+            return {"outcome": f"over {limit:.0f} s", "seconds": limit}
         except subprocess.CalledProcessError:
-            return {"outcome": "failed", "seconds": LIMIT}
+            return {"outcome": "failed", "seconds": limit}
         draws = dict(np.load(arguments[-1]))
     ess = run["ess"] or min(np.nanmin(convergence(x).ess_bulk, initial=1e9) for x in draws.values())
     error = case.judge({site: np.concatenate(x) for site, x in draws.items()})
@@ -56,15 +58,15 @@ def attempt(racer: str, name: str, data: Path | None, seed: int, effort: float) 
     return run | judged | {"seconds": run["ready"] - start}
 
 
-def race(racer: str, name: str, data: Path | None, seed: int) -> dict:
+def race(racer: str, name: str, data: Path | None, seed: int, limit: float = LIMIT) -> dict:
     """The first attempt that is right, or else the last that there was time for."""
-    run = attempt(racer, name, data, seed, 1)
+    run = attempt(racer, name, data, seed, 1, limit)
     while run["outcome"] in ("wrong", "too few draws"):
         factor = 2 if racer in NESTED or run["ess"] > WANTED else 1.3 * WANTED / run["ess"]
         # Warm-up is about half of a first run, and does not grow.
-        if run["effort"] >= MOST_EFFORT or run["seconds"] * (1 + factor) / 2 > LIMIT:
+        if run["effort"] >= MOST_EFFORT or run["seconds"] * (1 + factor) / 2 > limit:
             break
-        run = attempt(racer, name, data, seed, factor * run["effort"])
+        run = attempt(racer, name, data, seed, factor * run["effort"], limit)
     return run
 
 
@@ -76,6 +78,11 @@ def seconds(runs: list[dict]) -> float:
 
 def runs_of(kept: dict, name: str, racer: str) -> list[dict]:
     return [run for label, run in kept.items() if label.startswith(f"{name}/{racer}/")]
+
+
+def limit_for(kept: dict, name: str, racer: str) -> float:
+    ours = seconds(runs_of(kept, name, "infer")[:1])
+    return LIMIT if racer == "infer" else min(LIMIT, PATIENCE * ours)
 
 
 def is_contender(kept: dict, name: str, racer: str) -> bool:
@@ -95,13 +102,19 @@ def print_field(kept: dict, peers: tuple[str, ...]) -> None:
         if own := runs_of(kept, name, "infer"):
             others = [runs_of(kept, name, peer) for peer in peers]
             best = min(map(seconds, others))
-            gains.append(min(best, LIMIT) / seconds(own))
+            limit = limit_for(kept, name, peers[0])
+            gain = min(best, limit) / seconds(own)
+            # Where no sampler finishes, there is nothing to compare.
+            is_compared = all(others) and min(best, seconds(own)) < math.inf
+            gains += [gain] * is_compared
             sound = sum(run["outcome"] == "right" and not run["problems"] for run in own)
-            gain = f"{'over ' * (best > LIMIT)}{gains[-1]:.1f}"
-            rows.append([name, f"{sound}/{len(own)}", *map(cell, [own, *others]), gain])
+            times = f"{'over ' * (best > limit)}{gain:.1f}" if is_compared else None
+            rows.append([name, f"{sound}/{len(own)}", *map(cell, [own, *others]), times])
     stored.print_table(["model", "right, no problems", "infer", *peers, "times sooner"], rows)
     if gains:
-        print(f"Geometric mean: {math.prod(gains) ** (1 / len(gains)):.1f} times sooner.\n")
+        print(
+            f"Geometric mean: at least {math.prod(gains) ** (1 / len(gains)):.1f} times sooner.\n"
+        )
 
 
 def main() -> None:
@@ -118,11 +131,12 @@ def main() -> None:
     kept = stored.read("races", False) or {}
     for seed in range(0 if options.table else options.seeds):
         for name in options.names or FIELDS:
-            for racer in [options.only] if options.only else [*FIELDS[name], "infer"]:
+            for racer in [options.only] if options.only else ["infer", *FIELDS[name]]:
                 label = f"{name}/{racer}/{seed}"
                 is_due = options.only or label not in kept
                 if is_due and (not seed or is_contender(kept, name, racer)):
-                    kept[label] = race(racer, name, options.data, seed)
+                    run = race(racer, name, options.data, seed, limit_for(kept, name, racer))
+                    kept = (stored.read("races", False) or {}) | {label: run}
                     stored.write("races", kept, False)
     print_field(kept, CHAINS)
     print_field(kept, NESTED)

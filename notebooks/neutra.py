@@ -718,7 +718,7 @@ def _(
 def _(marks, mo, plain, right, setting):
     _speed = plain.per_second / right.per_second
     _heading = "Plain NUTS needs longer chains" if plain.problems else "Plain NUTS does well"
-    _race = f"NeuTra through the flow-matching flow made {right.per_gradient / plain.per_gradient:.1f} times as many effective draws a gradient, but each of its gradients solves an ODE. By the second, **{'plain NUTS' if _speed > 1 else 'NeuTra'} was {max(_speed, 1 / _speed):,.1f} times as fast**, before counting the fit, or the exact draws that the fit needed."
+    _race = f"NeuTra through the flow-matching flow made {right.per_gradient / plain.per_gradient:.3g} times as many effective draws a gradient, but each of its gradients solves an ODE. By the second, **{'plain NUTS' if _speed > 1 else 'NeuTra'} was {max(_speed, 1 / _speed):,.1f} times as fast**, before counting the fit, or the exact draws that the fit needed."
     if plain.problems or right.problems:
         _race = "A run that fails its checks has no speed to compare. Raise the draws a chain."
     mo.md(rf"""
@@ -735,7 +735,7 @@ def _(mo):
     mo.md(r"""
     ### A funnel is what NeuTra is for
 
-    In Neal's funnel, $v \sim N(0, 3^2)$ sets the scale $e^{v/2}$ of nine other coordinates. No one step size suits both its neck and its mouth. But it has one mode, and an IAF can straighten it. This is NeuTra as published, with no jumps.
+    In Neal's funnel, $v \sim N(0, 3^2)$ sets the scale $e^{v/2}$ of nine other coordinates. No one step size suits both its neck and its mouth. But it has one mode, and an IAF can straighten it.
     """)
 
 
@@ -745,7 +745,7 @@ def _(cached, flowlib, jax, key, mo, seeds, targets, trial):
     for _key in jax.random.split(key, seeds.value):
         _flow = cached(flowlib.fit_variational)(_key, _funnel, num_steps=2000).flow
         funnels["NUTS"].append(cached(trial)(_key, _funnel, num_warmup=300, num_samples=500))
-        funnels["NeuTra"].append(cached(trial)(_key, _funnel, _flow))
+        funnels["NeuTra"].append(cached(trial)(_key, _funnel, _flow, jumps=True))
     mo.show_code()
     return (funnels,)
 

@@ -1,4 +1,4 @@
-"""The films that the notebooks show: a flow in time, a flow layer by layer, and runs of inference."""
+"""The notebooks' films: a flow in time, a flow layer by layer, and runs of inference."""
 
 from collections.abc import Sequence
 
@@ -78,7 +78,7 @@ def inference(result: Result, beside: Result, first: Sequence[str] = ()) -> Film
         shots.append(shot("Cooling", _scattered(result, particles), captions, False))
     if rounds:
         captions = [
-            f"Draws of fit {number}, a flow whose jumps are accepted {own.jump_rate:.0%} of the time."
+            f"Draws of fit {number}, a flow whose jumps pass {own.jump_rate:.0%} of the time."
             for number, own in enumerate(rounds, 1)
         ]
         draws = _scattered(result, np.array([own.flow_draws for own in rounds]))

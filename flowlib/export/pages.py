@@ -63,13 +63,13 @@ def exported(folder: Path) -> dict[str, Card]:
         page = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
         if MARK in page and path.name != "index.html":
             card = _CARD.search(page)
-            words = map(html.unescape, card.groups()) if card else (path.stem, "")
-            found[path.name] = Card(*words, path.stem)
+            title, description = map(html.unescape, card.groups()) if card else (path.stem, "")
+            found[path.name] = Card(title, description, path.stem)
     return found
 
 
 def index(cards: Mapping[str, Card], *, live: bool = False) -> str:
-    """The front door. `cards` are by their addresses, and are listed in the order of their titles."""
+    """The front door. `cards` are by their addresses, and are listed by their titles."""
     addresses = {card.stem: f'"{html.escape(address)}"' for address, card in cards.items()}
     items = [
         f"      <li><a href={addresses[card.stem]}>{_cover(card)}<b>{html.escape(card.title)}</b>"
@@ -88,4 +88,5 @@ def index(cards: Mapping[str, Card], *, live: bool = False) -> str:
 def _cover(card: Card) -> str:
     if not (picture := _HERE / "pictures" / f"{card.stem}.png").is_file():
         return ""
-    return f'<img alt="" src="data:image/png;base64,{base64.b64encode(picture.read_bytes()).decode()}">'
+    encoded = base64.b64encode(picture.read_bytes()).decode()
+    return f'<img alt="" src="data:image/png;base64,{encoded}">'

@@ -103,7 +103,7 @@ def _given(flow: Flow, draws: np.ndarray, shares: np.ndarray) -> _Start:
     layers = [*flow.layers] if type(flow) is Chain else [flow]
     outer: list[Flow] = []
     log_det = np.zeros(len(draws))
-    # A box, or an earlier fit's warp or straightening map, stays as it is, with all that follows it.
+    # A box, or an earlier fit's warp or straightening map, stays as it is, with all after it.
     while any(isinstance(layer, Bounds | Mixture | Warp) for layer in layers[1:]):
         with jax.enable_x64(True):
             draws, term = map(np.asarray, layers[-1].inverse_and_log_det(draws))

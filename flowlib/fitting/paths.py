@@ -78,8 +78,9 @@ class ProbabilityPath(Part):
 
         # Each draw meets two opposite noises. Late in time, where what is regressed is mostly
         # noise, their errors cancel.
-        twice = jax.tree.map(lambda a: jnp.concatenate([a, a]), (contexts, self.time(u), draws))
-        return jax.vmap(error)(*twice, jnp.concatenate([noise, -noise])).mean()
+        once = contexts, self.time(u), draws
+        contexts, times, draws = jax.tree.map(lambda a: jnp.concatenate([a, a]), once)
+        return jax.vmap(error)(contexts, times, draws, jnp.concatenate([noise, -noise])).mean()
 
     def warp(self, u: Any) -> Any:
         """The time when a share u of a solve is done. It slows at the end, where detail forms."""

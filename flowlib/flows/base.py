@@ -170,7 +170,7 @@ def check_flow(flow: Any, dim: int | None = None, *, of: str = "the target") -> 
     return flow
 
 
-def normal_log_prob(z: Array) -> Array:
+def normal_log_prob(z: Any) -> Any:
     """The standard normal log density over the last axis."""
     return -0.5 * (z**2).sum(-1) - 0.5 * z.shape[-1] * math.log(2 * math.pi)
 

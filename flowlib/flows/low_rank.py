@@ -30,13 +30,13 @@ class LowRank(Flow):
     def dim(self) -> int:
         return self.centre.shape[-1]
 
-    def forward_point(self, z: Array) -> tuple[Array, Array]:
+    def forward_point(self, z: Any) -> tuple[Any, Any]:
         return self.centre + self.spread * self._stretched(z, self.stretch), self._log_det()
 
-    def inverse_point(self, x: Array) -> tuple[Array, Array]:
+    def inverse_point(self, x: Any) -> tuple[Any, Any]:
         return self._stretched((x - self.centre) / self.spread, 1 / self.stretch), -self._log_det()
 
-    def pull_gradients(self, gradients: Array) -> Array:
+    def pull_gradients(self, gradients: Any) -> Any:
         """Gradients in x as gradients in z."""
         return self._stretched(self.spread * gradients, self.stretch)
 
@@ -79,7 +79,7 @@ def _stretched_in_blocks(z: Array, directions: Array, gains: Array, blocks: Arra
     return jax.lax.fori_loop(0, blocks, add, z)
 
 
-# JAX cannot run a loop of unknown length backwards. The map is symmetric, so it is its own transpose.
+# JAX cannot run a loop of unknown length backwards. The symmetric map is its own transpose.
 _stretched_in_blocks.defvjp(
     lambda z, *rest: (_stretched_in_blocks(z, *rest), rest),
     lambda rest, slope: (_stretched_in_blocks(slope, *rest), None, None, None),

@@ -83,7 +83,7 @@ class Triangular(Flow):
     def dim(self) -> int:
         return self.centre.shape[-1]
 
-    def forward_point(self, z: Array) -> tuple[Array, Array]:
+    def forward_point(self, z: Any) -> tuple[Any, Any]:
         xp = namespace(self, z)
         noise, log_slope = self.shape(z, inverse=False)
 
@@ -107,7 +107,7 @@ class Triangular(Flow):
         log_det = xp.sum(log_slope + self.log_scale + extra + xp.log(self.spread), axis=-1)
         return self.centre + self.spread * u, log_det
 
-    def inverse_point(self, x: Array) -> tuple[Array, Array]:
+    def inverse_point(self, x: Any) -> tuple[Any, Any]:
         z, log_slopes = self.inverse_by_coordinate(x)
         return z, log_slopes.sum(-1)
 

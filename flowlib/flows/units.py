@@ -57,8 +57,8 @@ def standardise(
 ) -> tuple[np.ndarray, list[Any], np.ndarray]:
     """The rows at zero mean and unit spread, and the layers that restore them.
 
-    The layers are an `Affine`, and a `Warp` if some column needs one. Last comes the log-determinant
-    of that warp's inverse at each row.
+    The layers are an `Affine`, and a `Warp` if some column needs one. Last comes the
+    log-determinant of that warp's inverse at each row.
     """
     warp, log_det = fit_warp(rows, weights), np.zeros(len(rows))
     if warp is not None:

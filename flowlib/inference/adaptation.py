@@ -112,7 +112,7 @@ def adapt(
             if in_crowd:
                 finished = _with_crowd(rng, evaluator, found, settings, best, rounds)
             if in_crowd and _is_useless(best[-1], found):
-                best.append(settings.once(rng, lambda rng: _as_chains(rng, evaluator, best[-1])))
+                best.append(settings.once(rng, _as_chains, evaluator, best[-1]))
             if not best[-1].in_crowd:
                 finished = _with_chains(rng, evaluator, found, settings, best, rounds)
         except OutOfBudget:
@@ -148,10 +148,7 @@ def _with_crowd(
     )
     for index in range(settings.max_rounds):
         evaluator.meter.expect(10 * STEPS * len(now.x) + 8 * settings.num_draws)
-        now, history, record = settings.once(
-            rng,
-            lambda rng, now=now, history=history: _crowd_round(rng, evaluator, found, now, history),
-        )
+        now, history, record = settings.once(rng, _crowd_round, evaluator, found, now, history)
         rounds.append(record)
         # A flow that was fitted while the crowd was still on the move is no yardstick.
         is_gain = not index or not record.settled or _worth(now) > BETTER * _worth(best[-1])
@@ -169,7 +166,7 @@ def _with_crowd(
 
 
 def _worth(tuned: Tuned) -> float:
-    """A flow's rate of jumps, discounted for the tails that it neglects, where chains would stick."""
+    """A flow's rate of jumps, discounted for neglected tails, where chains would stick."""
     return tuned.jump_rate / (1 + np.sqrt(tuned.neglected / NEGLECTED))
 
 
@@ -217,7 +214,7 @@ def _with_chains(
     history, finished = None, False
     for index in range(settings.max_rounds):
         now, history, record = settings.once(
-            rng, lambda rng, i=index, h=history: _window(rng, evaluator, found, best[-1], h, i)
+            rng, _window, evaluator, found, best[-1], history, index
         )
         best.append(now)
         rounds.append(record)
@@ -227,7 +224,7 @@ def _with_chains(
         if finished and index + 1 >= LEAST_WINDOWS:
             break
 
-    now, record = settings.once(rng, lambda rng: _last_window(rng, evaluator, found, best[-1]))
+    now, record = settings.once(rng, _last_window, evaluator, found, best[-1])
     best.append(now)
     rounds.append(record)
     return finished

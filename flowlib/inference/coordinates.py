@@ -51,7 +51,8 @@ def unused_entries(evaluator: Evaluator, x: np.ndarray) -> Charts:
     masked = [site for site in layout.having("latent") if site.prior == "masked"]
     if not masked:
         return {}
-    slopes, found = layout.split(evaluator.gradients(x)[1]), {}
+    slopes = layout.split(evaluator.gradients(x)[1])
+    found: dict[str, Chart] = {}
     for site in masked:
         # The Jacobian of a positive site adds a slope of exactly 1.
         entries = (slopes[site.name] == 0).all(0) | (slopes[site.name] == 1).all(0)

@@ -30,8 +30,8 @@ LEVELS = (0.03, 0.2, 0.5, 0.8, 0.97)  # the quantiles at which chains and the cr
 FALSE_ALARMS = 1e-4  # the chance that right chains fail any of those comparisons
 COMPARED_DRAWS = 1000  # of each chain
 MOST_UNDEFINED = 0.02  # the share of the prior in which the density may be NaN by mistake
-# The share of the flow's proposals at which it may be NaN for any reason. Some have heavy tails, and
-# land where a right model's solver fails.
+# The share of the flow's proposals at which it may be NaN for any reason. Some have heavy tails,
+# and land where a right model's solver fails.
 MOST_FAILED = 0.05
 
 
@@ -191,7 +191,7 @@ def _remedy_for_divergences(target: Target, drawn: Drawn) -> str:
     axis = int(np.nan_to_num(np.abs(lean)).argmax())
     side = "high" if lean[axis] > 0 else "low"
     return (
-        f"They lie mostly where {target.coordinate_names[axis]} is {side}. If it is a scale, give it "
-        "a prior that keeps it from there; if the density has a hard edge there, make that a "
+        f"They lie mostly where {target.coordinate_names[axis]} is {side}. If it is a scale, give "
+        "it a prior that keeps it from there; if the density has a hard edge there, make that a "
         "constraint of the site."
     )

@@ -68,7 +68,7 @@ class Explored(Part):
     searched: Searched
     cooled: Cooled | None
     undefined: tuple[str, float]
-    """The share of the prior in which a function is outside its domain, and a site that it spoils."""
+    """The share of the prior where a function is outside its domain, and a site that it spoils."""
 
 
 class _Found(Part):
@@ -87,12 +87,12 @@ def explore(key: Array, target: Target, settings: Settings) -> tuple[Exploration
     """Choose coordinates, search for maxima, and temper as much as what was found calls for."""
     rng, meter = checks.generator(key), settings.meter
     with meter.stage("reading the model", 1):
-        prepared = settings.once(rng, lambda rng: preparation.prepare(rng, target, meter))
+        prepared = settings.once(rng, preparation.prepare, target, meter)
     target = target.in_charts(prepared.charts).with_max_turns(prepared.max_turns)
     evaluator = Evaluator.of(target, meter, cost=prepared.cost)
     moving.start_compiling(evaluator, Symmetry.none(0), curved=False)
     with meter.stage("climbing", SEARCH_SHARE):
-        found = settings.once(rng, lambda rng: _search(rng, evaluator, prepared.anchor, settings))
+        found = settings.once(rng, _search, evaluator, prepared.anchor, settings)
     target = target.in_charts(found.charts).with_max_turns(found.max_turns)
     state = Exploration(
         found.charts, found.max_turns, prepared.cost, Reference.of(target), found.symmetry,
@@ -104,9 +104,7 @@ def explore(key: Array, target: Target, settings: Settings) -> tuple[Exploration
     )
     if count and found.particles is None:
         with meter.stage("tempering", TEMPERING_SHARE):
-            state, cooled = settings.once(
-                rng, lambda rng: _temper(rng, target, state, count, meter)
-            )
+            state, cooled = settings.once(rng, _temper, target, state, count, meter)
     elif not count:
         state = dataclasses.replace(state, particles=None)
     cut_short = found.record.out_of_budget or (cooled is not None and cooled.ran_out)
@@ -184,8 +182,10 @@ def _temper(
         history, step_size = guesses.crowd(rng, state.maxima[0].draws, count), state.step_size
     else:
         return state, cooled
-    changes = {"particles": history, "step_size": step_size, "log_evidence": cooled.log_evidence}
-    return dataclasses.replace(state, **changes), cooled
+    state = dataclasses.replace(
+        state, particles=history, step_size=step_size, log_evidence=cooled.log_evidence
+    )
+    return state, cooled
 
 
 def _over_maxima(reference: Reference, found: tuple[Maximum, ...]) -> Reference:

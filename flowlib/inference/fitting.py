@@ -54,9 +54,7 @@ def fit(key: Array, target: Target, found: Exploration, settings: Settings) -> t
     evaluator, before = found.evaluator(target, settings.meter), settings.meter.spent
     with settings.meter.stage("fitting a flow", 1):
         first = _for_chains if found.particles is None else _for_crowd
-        start, misfit, starved = settings.once(
-            checks.generator(key), lambda rng: first(rng, evaluator, found)
-        )
+        start, misfit, starved = settings.once(checks.generator(key), first, evaluator, found)
     components = len(start.proposal.weights)
     return start, Fitted(settings.meter.spent - before, components, misfit, starved)
 
@@ -165,7 +163,7 @@ def _for_chains(
 def _conditional_widths(
     rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray
 ) -> np.ndarray:
-    """Scales at which random steps change each coordinate's gradient as a standard normal's would."""
+    """Scales at which random steps change each coordinate's gradient as for a standard normal."""
     widths = np.full(len(x), 0.01)
     for _ in range(PROBE_ROUNDS):
         force = evaluator.gradients(x + widths * rng.standard_normal((PROBES, len(x))))[1].std(0)

@@ -71,7 +71,7 @@ def is_noise(evaluator: Evaluator, x: np.ndarray, height: np.ndarray) -> np.ndar
     steps = [side * TINY_STEP * times * x for times in (1, 3) for side in (1, -1)]
     nearby = evaluator.values(np.concatenate([x + step for step in steps])).reshape(4, len(x))
     # On a wall, one side is −inf.
-    return (np.where(np.isfinite(nearby), np.abs(nearby - height), 0) > NOISE).any(0)
+    return np.any(np.where(np.isfinite(nearby), np.abs(nearby - height), 0) > NOISE, axis=0)
 
 
 def measure(

@@ -88,8 +88,9 @@ def _for_kernel(proposal: Proposal) -> Mixture:
     mixture, dim = proposal.mixture, proposal.mixture.dim
     own, few = Sizes.holding([mixture.components]), dim <= FEW_DIMENSIONS
     if own != Sizes():
+        bends = mixture.components.bends
         features, depth = (
-            mixture.components.bends.factors.shape[1] if own.features else 0,
+            0 if bends is None else bends.factors.shape[1],
             own.depth,
         )
         sizes = Sizes(

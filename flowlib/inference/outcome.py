@@ -69,7 +69,7 @@ def new_result(
 def with_draws(
     rng: np.random.Generator, result: Result, sampler: Sampler, drawn: Drawn, spent: int
 ) -> Result:
-    """A result with more draws, which are scattered over any symmetric copies, and a new verdict."""
+    """A result with more draws, scattered over any symmetric copies, and a new verdict."""
     target, found, x, folded = result.target, sampler.found, drawn.x, None
     if result.folded is not None:
         folded = result.folded.lengthened(x, drawn.stats)
@@ -119,11 +119,12 @@ def _notes(result: Result, sampler: Sampler, log_evidence: float) -> list[str]:
         met = f"The maximum was met by {times[0]:,} independent searches."
         if len(times) > 1:
             listed = ", ".join(f"{own:,}" for own in times[:8]) + ", …" * (len(times) > 8)
-            met = f"Its {len(times)} maxima, heaviest first, were met by {listed} independent searches."
+            met = f"Independent searches met its maxima, heaviest first, {listed} times."
         unseen = diagnosis.unseen_share(found, times, log_evidence)
         notes.append(
-            f"{met} Unseen modes as easy to find hold about {unseen:.1%} of the mass; one whose basin "
-            f"draws under {min(1, 3 / max(searched.climbs, 1)):.1%} of the starts could hold any share."
+            f"{met} Unseen modes as easy to find hold about {unseen:.1%} of the mass; one whose "
+            f"basin draws under {min(1, 3 / max(searched.climbs, 1)):.1%} of the starts could hold "
+            "any share."
         )
     notes.append(
         f"{result.stats['jump_acceptance_rate'].mean():.0%} of the flow's jumps were accepted."

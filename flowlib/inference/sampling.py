@@ -144,9 +144,7 @@ def draw(
         if not size and have:
             break
         before, size = evaluator.meter.spent, max(size, 1)
-        state, x, stats = settings.once(
-            rng, lambda rng, s=state, n=size: _block(rng, evaluator, found, s, n)
-        )
+        state, x, stats = settings.once(rng, _block, evaluator, found, state, size)
         parts.append(Drawn(x, stats))
         have += x.shape[1]
         evaluator.meter.expect((evaluator.meter.spent - before) / x.shape[1] * (total - have))
@@ -154,7 +152,7 @@ def draw(
 
 
 def _affordable(evaluator: Evaluator, state: Chains, size: int) -> int:
-    """How many of these draws the budget certainly has room for, with trees of their usual length."""
+    """How many of these draws the budget certainly has room for, with trees of the usual size."""
     moves = state.moves
     each = (
         moves.jumps
@@ -196,7 +194,7 @@ def _first_block(
     state: Chains,
     settings: Settings,
 ) -> tuple[Chains, Drawn, int]:
-    """The first draws. While their trees diverge they count as warm-up, and the steps are halved."""
+    """The first draws. While their trees diverge they count as warm-up, and steps are halved."""
     for halvings in range(MOST_HALVINGS + 1):
         state, drawn = draw(
             rng, evaluator, found, state, None, min(BLOCK, settings.num_samples), settings
@@ -219,14 +217,14 @@ def _thinned(drawn: Drawn, period: int) -> Drawn:
     if period == 1:
         return drawn
     grouped = {name: own.reshape(len(own), -1, period) for name, own in drawn.stats.items()}
-    stats = {name: own[..., -1] for name, own in grouped.items()}
+    stats: dict[str, Any] = {name: own[..., -1] for name, own in grouped.items()}
     stats["n_steps"], stats["diverging"] = grouped["n_steps"].sum(-1), grouped["diverging"].any(-1)
     stats["tree_depth"], stats["trees"] = grouped["tree_depth"].max(-1), grouped["trees"].sum(-1)
     return Drawn(drawn.x[:, period - 1 :: period].copy(), stats)
 
 
 def _mixing(drawn: Drawn, cost: float) -> tuple[float, int]:
-    """The least effective draws of any coordinate, and the work for each draw that more is worth."""
+    """The least effective draws of any coordinate, and the work for a draw that more is worth."""
     x = drawn.x[:, :MOST_JUDGED]
     if x.shape[2] > MOST_CHECKED:  # those whose means over stretches of the chains vary most
         stretches = x[:, : x.shape[1] // 8 * 8].reshape(8 * len(x), -1, x.shape[2])

@@ -4,6 +4,8 @@ A narrow mode has a small basin, which a few hundred climbs will miss. So many p
 and only those that seem to lie in another basin are climbed from.
 """
 
+from typing import Any
+
 import numpy as np
 
 from flowlib.fitting.regression import moments
@@ -61,7 +63,7 @@ def surprises(
 def along_lines(
     rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray, pool: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Other maxima on lines through x along single coordinates, the highest first, and their heights.
+    """Other maxima on lines through x along single coordinates, highest first, and their heights.
 
     A second mode in one parameter is as easy to find this way among a thousand as alone.
     """
@@ -135,6 +137,6 @@ def _blocks(rng: np.random.Generator, evaluator: Evaluator) -> list[np.ndarray]:
             for label in range(length if 1 < length <= MOST_LABELS else 0):
                 mask = by_label.setdefault((length, label), np.zeros(dim, bool))
                 mask[positions.take(label, axis)] = True
-    chosen = rng.permutation(list(by_label.values()))[:MOST_LABELS] if by_label else []
+    chosen: Any = rng.permutation(list(by_label.values()))[:MOST_LABELS] if by_label else []
     random = [rng.permutation(dim) < np.ceil(share * dim) for share in (rng.uniform(0, 0.8), 1)]
     return [*chosen, *random]

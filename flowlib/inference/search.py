@@ -83,7 +83,8 @@ class Search:
 
         If an earlier result has `vouched` for the guesses, they count as confirmed.
         """
-        meter, path, waves = self.evaluator.meter, [], 0
+        meter, waves = self.evaluator.meter, 0
+        path: list[Any] = []
         ran_out = out_of_budget = False
         start = meter.spent
         try:
@@ -143,8 +144,8 @@ class Search:
         return not news and unseen < MOST_UNSEEN and self.times_found(found[0]) >= CONFIRMED
 
     def _evidence_near_origin(self) -> float:
-        """A rough estimate, which is seldom much too high. Beside it a maximum can be seen to have no
-        mass, as the top of a funnel has none."""
+        """A rough estimate, which is seldom much too high. Beside it a maximum can be seen to have
+        no mass, as the top of a funnel has none."""
         near = dataclasses.replace(self.reference, scale=np.ones(self.target.dim))
         evaluator = Evaluator.of(self.target, self.evaluator.meter, near, self.evaluator.cost)
         x = near.draw(self.rng, self.target, ORIGIN_DRAWS)

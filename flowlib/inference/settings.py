@@ -48,13 +48,13 @@ class Settings:
         """`num_particles`, or fewer if the budget is small."""
         return round(self.num_particles * min(1, self.meter.limit / USUAL_BUDGET))
 
-    def once(self, rng: np.random.Generator, step: Callable[[np.random.Generator], T]) -> T:
-        """The result of a step, which a resumed run reads from its checkpoint.
+    def once(self, rng: np.random.Generator, step: Callable[..., T], *args: Any) -> T:
+        """The result of `step(generator, *args)`, which a resumed run reads from its checkpoint.
 
         Each step has a generator of its own, so the later ones are the same either way.
         """
         own = np.random.default_rng(rng.integers(2**63))
-        result, spent = self.journal.once(lambda: (step(own), self.meter.spent))
+        result, spent = self.journal.once(lambda: (step(own, *args), self.meter.spent))
         self.meter.spend(spent - self.meter.spent)
         return result
 

@@ -248,7 +248,7 @@ def _choices_of_axes(shapes: list[tuple[int, ...]], length: int) -> list[tuple[A
     for shape in shapes:
         axes = [axis for axis, own in enumerate(shape) if own == length]
         options.append([*itertools.combinations(axes, 1), *itertools.combinations(axes, 2), ()])
-    # The product starts with every site chosen, which is the likeliest if there are too many to try.
+    # The product starts with every site chosen, the likeliest if there are too many to try.
     choices = filter(any, itertools.islice(itertools.product(*options), MOST_CANDIDATES))
     return sorted(choices, key=lambda choice: sum(map(bool, choice)))
 

@@ -86,7 +86,7 @@ def temper(
 def _start(
     rng: np.random.Generator, evaluator: Evaluator, reference: Reference, symmetry: Symmetry, n: int
 ) -> tuple[np.ndarray, float]:
-    """n draws of the base where the target is finite, and the log of the share of draws that are."""
+    """n draws of the base where the target is finite, and the log of the share that are."""
     usable, tried = np.zeros((0, evaluator.target.dim)), 0
     while len(usable) < n / 2 and tried < ATTEMPTS * max(n, 512):
         x = reference.draw(rng, evaluator.target, n if not tried else max(n, 512))

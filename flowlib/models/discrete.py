@@ -216,7 +216,7 @@ class _Tilt(handlers.Messenger):
 
 
 class _Tilted(dist.Distribution):
-    """A distribution whose log density, at the values that are being enumerated, has a term added."""
+    """A distribution whose log density, at the values being enumerated, has a term added."""
 
     def __init__(self, base: Any, term: Array) -> None:
         self.base, self.term = base, term

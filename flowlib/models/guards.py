@@ -52,7 +52,8 @@ def differentiable(function: Callable[[Array], Array], x: Array, max_turns: Any)
         (turns, *values), moves = primals, tangents[1:]
         moved = tuple(i for i, move in enumerate(moves) if not isinstance(move, SymbolicZero))
         value, slopes = _value_and_gradient(plain, moved, values, turns)
-        return value, sum(jnp.sum(slope * moves[i]) for i, slope in zip(moved, slopes, strict=True))
+        changes = [jnp.sum(slope * moves[i]) for i, slope in zip(moved, slopes, strict=True)]
+        return value, sum(changes, jnp.zeros_like(value))
 
     return guarded(max_turns, *inputs)
 

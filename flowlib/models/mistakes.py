@@ -188,7 +188,7 @@ def _change_stray_reads(equation: Any, array: Array, *indices: Array) -> list[Ar
     if equation.primitive.name == "dynamic_slice":
         lasts = np.subtract(array.shape, read.shape)
         strays = [(index < 0) | (index > last) for index, last in zip(indices, lasts, strict=True)]
-        stray = functools.reduce(jnp.logical_or, strays, False)
+        stray = functools.reduce(jnp.logical_or, strays, jnp.asarray(False))
     elif equation.params["mode"] == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS:
         marking = {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP, "fill_value": True}
         (stray,) = jaxprs.apply(equation, jnp.zeros(array.shape, bool), *indices, **marking)

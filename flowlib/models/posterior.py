@@ -44,7 +44,8 @@ class Posterior(eqx.Module):
 
     def with_charts(self, charts: Charts) -> "Posterior":
         """The same posterior in other coordinates. Charts of the same kinds need no new trace."""
-        if jax.tree.structure(dict(charts)) == jax.tree.structure(self.charts):
+        kinds: Any = jax.tree.structure(dict(charts))
+        if kinds == jax.tree.structure(self.charts):
             return Posterior(self.model, self.programs, dict(charts))
         return Posterior.of(self.model, charts)
 

@@ -93,7 +93,7 @@ class Program(eqx.Module):
             if jaxprs.variables(equation.invars) & reached:
                 reached.update(equation.outvars)
         depends = [bool(jaxprs.variables([atom]) & reached) for atom in jaxpr.outvars]
-        return jax.tree.structure(self.code.results).unflatten(depends)[wanted]
+        return jax.tree.unflatten(jax.tree.structure(self.code.results), depends)[wanted]
 
 
 def shape_of(shape: Sequence[int], kind: Any = float) -> jax.ShapeDtypeStruct:
@@ -102,12 +102,14 @@ def shape_of(shape: Sequence[int], kind: Any = float) -> jax.ShapeDtypeStruct:
 
 
 def _run(jaxpr: Any, results: Any, constants: Any, names: Sequence[str], args: Any) -> Any:
-    every = jax.tree.structure(results).unflatten(jaxpr.outvars)
+    every = jax.tree.unflatten(jax.tree.structure(results), jaxpr.outvars)
     outputs, structure = jax.tree.flatten({name: every[name] for name in names})
     steps, live = jaxprs.needed(jaxpr, outputs)
     given = zip([*jaxpr.constvars, *jaxpr.invars], jax.tree.leaves((constants, args)), strict=True)
     known = {var: jnp.asarray(value, var.aval.dtype) for var, value in given if var in live}
-    return structure.unflatten(map(jnp.asarray, jaxprs.evaluate(steps, known, outputs, {})))
+    return jax.tree.unflatten(
+        structure, map(jnp.asarray, jaxprs.evaluate(steps, known, outputs, {}))
+    )
 
 
 def _owned(constant: Any) -> Any:

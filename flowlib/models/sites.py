@@ -180,7 +180,7 @@ def arrays(message: Message) -> dict[str, Array]:
     """A site's value by name. A deterministic dict or tuple gives each array as "site.key"."""
     leaves = jax.tree.leaves_with_path(message["value"])
     return {
-        ".".join([message["name"], *(jax.tree_util.keystr([k], simple=True) for k in path)]): (
+        ".".join([message["name"], *(jax.tree_util.keystr((k,), simple=True) for k in path)]): (
             jnp.asarray(leaf if isinstance(leaf, Array) else checks.to_numpy(leaf))
         )
         for path, leaf in leaves

@@ -54,7 +54,7 @@ def columns(sites: Mapping[str, np.ndarray], names: Sequence[str], result: Resul
 
 
 def pairs(results: Results, names: Sequence[str]) -> Html:
-    """A corner plot of some entries for each method, in the model's own units and on shared axes."""
+    """A corner plot of some entries for each method, in the model's units and on shared axes."""
     if not 1 <= len(names) <= MAX_NAMES:
         raise ValueError(f"names must list 1 to {MAX_NAMES} entries; got {len(names)}.")
     last = [*results.values()][-1]

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -153,7 +154,7 @@ def cells(x: ArrayLike, method: str, title: str, note: str = "") -> Html:
     figure, axes = _square(_box(2.1), X, board=True)
     axes.imshow(shares.T, shades(method), vmin=0, vmax=0.4, origin="lower", extent=_box(2.0))
     for i, j in np.argwhere(FILLED):
-        label = {"color": "black", "size": 10, "ha": "center", "va": "center"}
+        label: dict[str, Any] = {"color": "black", "size": 10, "ha": "center", "va": "center"}
         plate = {"facecolor": "white", "edgecolor": "none", "boxstyle": "round,pad=0.15"}
         axes.text(i - 1.5, j - 1.5, f"{shares[i, j]:.0%}", bbox=plate, **label)
     return page.show(figure, title, note)

@@ -72,7 +72,8 @@ def _entries(mode: Mode, wanted: Sequence[str] | None, latents: Sequence[str]) -
 
 def _column(mode: Mode, entry: Entry) -> np.ndarray:
     site, index = entry
-    draws = mode.sites[site][(..., *index)].ravel().astype(float)
+    place: Any = ..., *index
+    draws = mode.sites[site][place].ravel().astype(float)
     if site in mode.periods and mode.periods[site][(*index, 1)] > 0:
         return unwrapped(draws, *mode.periods[site][index])
     return draws

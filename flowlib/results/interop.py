@@ -56,9 +56,9 @@ def to_arviz(
             arrays[_legal(name)] = [*lead, *(a + "_dim" * (a in variables) for a in axes)], value
         if arrays:
             sets[group] = xarray.Dataset(arrays, attrs={"inference_library": "flowlib"})
-    sets = _labelled(sets, coords)
+    labelled: dict[str, Any] = _labelled(sets, coords)
     is_old = arviz.__version__.startswith("0.")
-    return arviz.InferenceData(**sets) if is_old else xarray.DataTree.from_dict(sets)
+    return arviz.InferenceData(**labelled) if is_old else xarray.DataTree.from_dict(labelled)
 
 
 def _axes(name: str, given: Sequence[str | None], count: int) -> list[str]:

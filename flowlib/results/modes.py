@@ -90,8 +90,8 @@ def mode_table(modes: Sequence[Mode], names: Sequence[str]) -> Table:
     for number, mode in enumerate(shown):
         places = []
         for _, name, index in best:
-            period = periods[name][(*index, slice(None))] if name in periods else None
-            mean, spread, *_ = moments(sites[name][mode.members][(slice(None), *index)], period)
+            period = periods[name][index] if name in periods else None
+            mean, spread, *_ = moments(sites[name][mode.members].T[index[::-1]], period)
             places.append(f"{mean} ± {spread}")
         rows.append((str(number), mode.share, *places))
     if rest := modes[MODES_SHOWN:]:

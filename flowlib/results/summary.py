@@ -56,7 +56,9 @@ def site_table(
             f"labels names {unknown[0]!r}, which is none of {sorted(map(str, known))}."
         )
     header = ("site", "mean", "sd", "5%", "95%")
-    table = [(*header, "ess_bulk", "ess_tail", "r_hat") if diagnostics else header]
+    table: list[tuple[str, ...]] = [
+        (*header, "ess_bulk", "ess_tail", "r_hat") if diagnostics else header
+    ]
     for name, draws in rows_of_draws.items():
         shape, checks = draws.shape[1:], diagnostics.get(name)
         axes = _axis_labels(name, shape, plates.get(name, ()), labels)
@@ -65,7 +67,9 @@ def site_table(
             place = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
             period = periods[name][(*index, slice(None))] if name in periods else None
             row = f"{name}[{place}]" if index else name, *moments(draws[(..., *index)], period)
-            table.append(row if checks is None else row + _checks(*(c[index] for c in checks)))
+            table.append(
+                row if checks is None else row + _checks(*(float(c[index]) for c in checks))
+            )
         if left := int(np.prod(shape)) - len(shown):
             if checks is None:
                 table.append((f"{name}: {left} more", *[""] * 4))
@@ -112,7 +116,7 @@ def _axis_labels(
 ) -> list[Sequence[Any]]:
     axes: list[Sequence[Any]] = []
     for axis, length in enumerate(shape):
-        key = name if axis == 0 and name in labels else plates[axis] if plates else None
+        key: Any = name if axis == 0 and name in labels else plates[axis] if plates else None
         axes.append(list(labels[key]) if key in labels else range(length))
         if len(axes[-1]) != length:
             raise ValueError(f"labels[{key!r}] has {len(axes[-1])} entries, and needs {length}.")

@@ -75,7 +75,8 @@ def one_cpu() -> bool:
 def _signature(leaf: Any) -> Hashable:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return leaf.shape, leaf.dtype
-    return type(leaf)
+    kind: Any = type(leaf)
+    return kind
 
 
 def _from_leaves(function: Callable[..., Any], fixed: Any, structure: Any, *leaves: Any) -> Any:

@@ -160,7 +160,7 @@ def gather(tree: T) -> T:
     return jax.tree.map(lambda leaf: _constrain(leaf, 1, PartitionSpec()), tree)
 
 
-def to_host(tree: T) -> T:
+def to_host(tree: Any) -> Any:
     """Every leaf as a NumPy array."""
     return jax.tree.map(np.asarray, tree)
 

@@ -150,7 +150,9 @@ def rewritten(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
 
     def run(*args: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        return jax.tree.structure(shapes).unflatten(call(closed, jax.tree.leaves(args), rules))
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), call(closed, jax.tree.leaves(args), rules)
+        )
 
     return run
 
@@ -180,7 +182,7 @@ def hoisted(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any
     def run(x: Any) -> Any:
         given = dict(zip(jaxpr.invars, jax.tree.leaves(x), strict=True))
         results = evaluate(each_time, known | given, jaxpr.outvars, {})
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run
 

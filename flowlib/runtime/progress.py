@@ -32,7 +32,7 @@ def progress(title: str, total: int, show: bool) -> Iterator[Advance]:
 
 @contextlib.contextmanager
 def gauge(title: str, show: bool) -> Iterator[Callable[[str, int, int], None]]:
-    """Yield `report(stage, spent, expected)`, for a run whose length in gradients is an estimate."""
+    """Yield `report(stage, spent, expected)`, for a run whose length in gradients is a guess."""
     shown, shown_at, last_stage = 0, 0.0, ""
 
     def report(stage: str, spent: int, expected: int) -> None:

@@ -19,7 +19,7 @@ NUMBERS_PER_CALL = 2**17  # in the positions that a call records
 # Ctrl-C is seen. The clock has no say, so that results repeat.
 WORK_PER_CALL = 3e9
 DENSITIES_PER_GRADIENT = 3  # how a density with no gradient is counted
-DTYPES = Info(*[float] * 7, int, int, bool)
+DTYPES = Info._make([*[float] * 7, int, int, bool])
 
 
 class Trace(NamedTuple):

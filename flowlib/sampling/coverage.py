@@ -13,7 +13,7 @@ PROBES = 1024
 NEGLIGIBLE = 12  # nats below the flow's typical draw, where the density at a bound does not matter
 
 
-def refuse_folds(log_dets: np.ndarray) -> None:
+def refuse_folds(log_dets: Any) -> None:
     """A continuous flow's log-determinant is NaN wherever one of its steps folds space over."""
     if (share := np.isnan(log_dets).mean()) > 0:
         raise ValueError(

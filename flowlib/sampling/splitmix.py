@@ -44,7 +44,7 @@ _SPLITMIX = define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: _as_words(seed.astype(np.uint64)),
     split=lambda words, shape: _as_words(stream(words, SPLIT + _counters(shape))),
-    fold_in=lambda words, data: _as_words(stream(words, FOLD + data.astype(np.uint64))),
+    fold_in=lambda words, data: _as_words(stream(words, FOLD + jnp.asarray(data, np.uint64))),
     random_bits=lambda words, width, shape: (
         stream(words, DRAW + _counters(shape)) >> (64 - width)
     ).astype(f"uint{width}"),

@@ -179,8 +179,8 @@ class Context(Part):
                 found.append(np.tile(measure(array.reshape(-1, channels)), size // channels))
             return np.concatenate(found, axis=1)
 
-        warp = Warp(*measured(_logarithms, rows))
-        warp = warp if warped and (warp.knee == 0).any() else None
+        found = Warp(*measured(_logarithms, rows))
+        warp = found if warped and (found.knee == 0).any() else None
         rows = _unwarped(rows, warp)
         centre, spread = measured(centre_and_spread, rows)
         features = _features(rows, centre, spread)

@@ -149,7 +149,7 @@ class _Study:
 
     @property
     def failed(self) -> np.ndarray:
-        return ~np.isfinite(self.rows).all(axis=1)
+        return ~np.all(np.isfinite(self.rows), axis=1)
 
     def usable(self) -> np.ndarray:
         """The runs in all regions, which are draws of the cut prior whatever their round."""

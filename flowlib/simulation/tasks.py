@@ -221,7 +221,7 @@ class Epidemic(Task):
     def _propose(self, rng: np.random.Generator, x: np.ndarray, n: int) -> tuple[np.ndarray, Any]:
         def weigh(theta: np.ndarray) -> np.ndarray:
             days = self._days(np, theta, lambda day, *_: x[day])
-            return sum(k * np.log(-np.expm1(-h)) - (well - k) * h for well, h, k in days)
+            return np.sum([k * np.log(-np.expm1(-h)) - (well - k) * h for well, h, k in days], 0)
 
         from scipy import stats  # slow to import
 

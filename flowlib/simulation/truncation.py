@@ -41,7 +41,8 @@ class Prior:
             )
         self.dim = self.shape[0] if self.shape else 1
         ends = getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
-        self.bounds = tuple(np.broadcast_to(np.asarray(end, float), self.dim) for end in ends)
+        low, high = (np.broadcast_to(np.asarray(end, float), self.dim) for end in ends)
+        self.bounds = low, high
 
     def sample(self, rng: np.random.Generator, n: int) -> np.ndarray:
         with jax.enable_x64(True):
@@ -50,7 +51,7 @@ class Prior:
             )
 
     def log_prob(self, theta: np.ndarray) -> np.ndarray:
-        inside = ((theta > self.bounds[0]) & (theta < self.bounds[1])).all(1)
+        inside = np.all((theta > self.bounds[0]) & (theta < self.bounds[1]), axis=1)
         safe = np.where(inside[:, None], theta, theta[inside.argmax()]).reshape(-1, *self.shape)
         with jax.enable_x64(True):
             terms = np.asarray(self.distribution.log_prob(safe)).reshape(len(theta), -1)

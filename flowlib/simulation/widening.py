@@ -63,5 +63,5 @@ def _to_base(model: Model, row: Array) -> Array:
         return state + length * solve.joint(field, span.mean(), middle, signs), None
 
     times = model.path.warp(np.linspace(1, 0, STEPS + 1)).astype(np.float32)
-    end, _ = jax.lax.scan(step, jnp.append(draw, 0), np.column_stack([times[:-1], times[1:]]))
+    end, _ = jax.lax.scan(step, jnp.append(draw, 0), jnp.column_stack([times[:-1], times[1:]]))
     return jnp.stack([jnp.sum(end[:-1] ** 2), end[-1]])

@@ -27,7 +27,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
 
 
 def _try_writing(path: Path, content: bytes) -> bool:
-    """False if another writer took the draft for an abandoned one, in an instant when it was free."""
+    """False if another writer took the draft for an abandoned one, while it was still free."""
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:

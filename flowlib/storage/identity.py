@@ -43,7 +43,7 @@ def of_sites(target: Target) -> str:
 
 
 def of_question(target: Target) -> Any:
-    """What a checkpoint keeps of its target: its sites, its arrays, and its density at some points."""
+    """What a checkpoint keeps of its target: sites, arrays, and the density at some points."""
     x = np.random.default_rng(0).uniform(-2, 2, (PROBES, target.dim))
     arrays = [leaf for leaf in jax.tree.leaves(target.density) if isinstance(leaf, np.ndarray)]
     return of_sites(target), arrays, densities(target, x).astype(np.float32)

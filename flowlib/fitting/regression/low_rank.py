@@ -52,7 +52,7 @@ def _fit_directions(
 
 
 def fisher_divergence(flow: LowRank, x: np.ndarray, gradient: np.ndarray) -> float:
-    """How far the gradient in the flow's base is from a standard normal's, on the held-out draws."""
+    """How far the gradient in the flow's base is from a standard normal's, on held-out draws."""
     held = slice(int((1 - HELD_OUT) * len(x)), None)
     errors = flow.inverse_point(x[held])[0] + flow.pull_gradients(gradient[held])
     return float(np.sum(errors.var(0)))

@@ -49,7 +49,7 @@ class Proposal(Part):
         order: Any = None,
         outer: Any = None,
     ) -> "Proposal":
-        """The mixture of maps that were fitted to the columns `order` of x, or to `outer`'s base."""
+        """The mixture of maps fitted to the columns `order` of x, or to `outer`'s base."""
         if outer is None:
             outer = Permutation(
                 np.arange(components[0].dim) if order is None else np.argsort(order)

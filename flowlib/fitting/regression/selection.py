@@ -110,7 +110,7 @@ def _from_gradients(draws: Draws, mean: np.ndarray) -> Gaussian:
 
 
 def _starts(maxima: list[Gaussian], whole: Gaussian) -> list[list[Gaussian]]:
-    """A lone maximum may be a spike on a slab, or the tip of a shape that is better split evenly."""
+    """A lone maximum may be a spike on a slab, or the tip of a shape best split evenly."""
     if not 0 < len(maxima) < gaussians.MAX_COMPONENTS:
         return [[whole]]
     beside = [*maxima, whole._replace(weight=BROAD_SHARE)]
