@@ -1,6 +1,6 @@
 """What flowlib's own diagnostics save, what its checks of a model cost, and what a process keeps.
 
-    python -m benchmarks.overheads [--smoke]
+python -m benchmarks.overheads [--smoke]
 """
 
 import argparse
@@ -61,7 +61,9 @@ def many_fits(count: int) -> dict:
         if index % (count // 3) == 0:
             gc.collect()
             pages = int(Path("/proc/self/statm").read_text().split()[1])
-            kept.append([index, pages * 4096 / 1e6, Path("/proc/self/maps").read_text().count("\n")])
+            kept.append(
+                [index, pages * 4096 / 1e6, Path("/proc/self/maps").read_text().count("\n")]
+            )
     return {"kept": kept}
 
 
@@ -75,7 +77,9 @@ def main() -> None:
         for n in ([10] if given.smoke else [10, 1000])
     ]
     stored.print_table(["entries", *(f"{own}, s" for own in LIBRARIES)], rows)
-    print(f"The checks of a small model take {stored.in_process(here, 'checks')['seconds']:.2f} s.\n")
+    print(
+        f"The checks of a small model take {stored.in_process(here, 'checks')['seconds']:.2f} s.\n"
+    )
     kept = stored.in_process(here, "many_fits", 3 if given.smoke else given.fits)["kept"]
     stored.print_table(["fits", "MB", "memory maps"], kept)
 

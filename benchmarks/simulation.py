@@ -128,6 +128,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folds", type=int, default=5, choices=range(1, 6))
+    parser.add_argument("--observations", type=int, help="score only the first so many")
     parser.add_argument("--own", action="store_true")
     parser.add_argument("--smoke", action="store_true")
     arguments = parser.parse_args()
@@ -146,7 +147,8 @@ def main() -> None:
     label = f"simulation_{'own' if arguments.own else 'sbibm'}_{arguments.seed}_{{}}".format
     for row in (row for row in ROWS if row.startswith(starts)):
         found = cases(row.split("/")[2], None if arguments.own else arguments.folder, OWN, DRAWS)
-        result = measure(row, *found, arguments.seed, arguments.folds)
+        first = (each[: arguments.observations] for each in found)
+        result = measure(row, *first, arguments.seed, arguments.folds)
         stored.write(label(row.replace("/", "_")), result, False)
     print_table([*filter(None, (stored.read(label(row.replace("/", "_")), False) for row in ROWS))])
 

@@ -81,12 +81,12 @@ def _(mo):
 @app.cell
 def _(dist, jax, np):
     # ----------------------------- YOUR SIMULATOR -----------------------------
-    # Replace the prior, the simulator and the observation, and run this cell. Everything below follows.
+    # Replace the prior, the simulator and the observation, then press the yellow ▶ at the bottom right.
     my_prior = dist.Uniform(np.array([0.1, 50.0]), np.array([1.0, 400.0]))
 
     def my_simulator(key, theta):
         """A population of 10 breeds at the rate θ₁, up to the capacity θ₂, and is counted 12 times."""
-        rng = np.random.default_rng(jax.random.key_data(key))
+        rng = np.random.default_rng(jax.random.key_data(key).tolist())
         rate, capacity = theta.T  # theta has a row for each run
         counts = [np.full(len(theta), 10)]
         for _ in range(12):
@@ -240,7 +240,7 @@ def _(mo):
     mo.md(r"""
     ## Check it, with no likelihood
 
-    Some runs of the last round are kept out of training. Where does each true $\theta$ fall among draws of its own posterior? If the posterior is right, the truth is just one more draw: its rank in each parameter is uniform, and a 90% credible region holds it 90% of the time.
+    Some runs are kept out of the last training. Where does each true $\theta$ fall among draws of its own posterior? If the posterior is right, the truth is just one more draw: its rank in each parameter is uniform, and a 90% credible region holds it 90% of the time.
     """)
 
 

@@ -82,7 +82,7 @@ def _(mo):
 @app.cell
 def _(dist, jnp, np, numpyro):
     # ------------------------------- YOUR MODEL -------------------------------
-    # Replace the model and its arguments, and run this cell. Everything below follows.
+    # Replace the model and its arguments, then press the yellow ▶ at the bottom right of the page.
     def my_model(day, y):
         """A star is measured at nearly the same hour each night, so its frequency has aliases."""
         frequency = numpyro.sample("frequency", dist.Uniform(0, 2.5))

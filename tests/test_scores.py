@@ -32,8 +32,8 @@ def test_a_draw_that_is_not_finite_outside_or_on_an_empty_cell_is_a_miss(miss):
     assert (score.mass, score.cells_found, score.total_variation) == (0.5, 4, 0.5)
 
 
-def test_a_cell_needs_over_half_a_percent_to_be_found():
-    found = [scores.board(CENTRES[[0] * (1000 - n) + [1] * n], None).cells_found for n in (5, 6)]
+def test_a_cell_needs_a_quarter_of_its_share_to_be_found():
+    found = [scores.board(CENTRES[[0] * (1000 - n) + [1] * n], None).cells_found for n in (31, 32)]
     assert found == [1, 2]
 
 

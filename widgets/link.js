@@ -39,7 +39,7 @@ export class Link {
     this.waiting.delete(topic);
     const flight = (this.flight = { topic, id: `${this.name}-${++this.sent}` });
     const send = (wait) => {
-      flight.retry = setTimeout(() => send(2 * wait), wait);
+      flight.retry = setTimeout(() => (this.stalled(), send(2 * wait)), wait);
       this.model.send({ id: flight.id, ...request });
     };
     flight.patience = setTimeout(() => {

@@ -6,7 +6,8 @@ import { clamp, unpack } from "./dom.js";
 const [IMAGE, LOG_DET, BASE, LOG_DENSITY, SCORE] = [1, 3, 4, 6, 7];
 const [PULLED, VOLUME, JACOBIAN] = [9, 11, 13];
 // The corners of a cell agree if they differ by less than this, and by this share of their size.
-const AGREEMENT = 0.2;
+const AGREEMENT = 0.4;
+const FORCES = [[SCORE], [PULLED], [VOLUME], [PULLED, VOLUME]];
 const TEAR = 0.15; // between their images, in a panel that is 2 wide
 const FINE = 8; // lattice steps, about a pixel: only a cell beside a tear is split so far
 
@@ -57,15 +58,20 @@ export class Mesh {
   }
 
   /**
-   * Every column at (u, v), or those of the nearest node if the corners of its cell disagree.
-   * Across a tear or a seam, values in between would be ones that the flow never takes.
+   * Every column at (u, v). Across a tear, values in between would be ones that the flow never
+   * takes, so it is those of the nearest node. So too where forces change too fast to follow, if the
+   * reading `snaps`. Otherwise those forces are left out.
    */
-  row(u, v) {
+  row(u, v, snaps) {
     const [i, j] = [this.lattice(u), this.line ? 0 : this.lattice(v)];
     const cell = this.leaf(i, j);
     const corners = cell.corners.map((start) => this.values.subarray(start, start + this.width));
-    if (cell.size > FINE && agree(corners)) return corners[0].map((_, k) => this.at(u, v, k));
-    return corners[(i - cell.i > cell.size / 2) + 2 * (j - cell.j > cell.size / 2)];
+    const nearest = corners[(i - cell.i > cell.size / 2) + 2 * (j - cell.j > cell.size / 2)];
+    if (cell.size <= FINE || !agree(corners, () => TEAR, [IMAGE])) return nearest;
+    const between = nearest.map((_, k) => this.at(u, v, k));
+    const isSmooth = (columns) => agree(corners, (size) => AGREEMENT * (1 + size), columns);
+    if (this.width <= PULLED || FORCES.every(isSmooth)) return between;
+    return snaps ? nearest : between.subarray(0, SCORE);
   }
 
   /** Every column of the node whose image is nearest to (u, v). */
@@ -93,16 +99,12 @@ export class Mesh {
   }
 }
 
-function agree(corners) {
-  const within = (allowed, ...columns) => {
-    const add = (row, k) => columns.reduce((total, column) => total + row[column + k], 0);
-    const [first, ...others] = corners.map((row) => [add(row, 0), add(row, 1)]);
-    const gap = Math.max(...others.map(([a, b]) => Math.hypot(a - first[0], b - first[1])));
-    return gap < allowed(Math.hypot(...first));
-  };
-  const forces = corners[0].length > PULLED ? [[SCORE], [PULLED], [VOLUME], [PULLED, VOLUME]] : [];
-  const isClose = (columns) => within((size) => AGREEMENT * (1 + size), ...columns);
-  return within(() => TEAR, IMAGE) && forces.every(isClose);
+/** Whether the sum of some vectors differs between corners by less than `allowed(its size)`. */
+function agree(corners, allowed, columns) {
+  const add = (row, k) => columns.reduce((total, column) => total + row[column + k], 0);
+  const [first, ...others] = corners.map((row) => [add(row, 0), add(row, 1)]);
+  const gap = Math.max(...others.map(([a, b]) => Math.hypot(a - first[0], b - first[1])));
+  return gap < allowed(Math.hypot(...first));
 }
 
 /**
@@ -112,7 +114,7 @@ function agree(corners) {
 export function interpolate(scene, meshes, space, at) {
   const units = at.map((value, k) => (value - scene[space].centre[k]) / scene[space].half[k]);
   const own = meshes[space];
-  const row = Array.from(own.width > 1 ? own.row(...units) : meshes.z.nearest(...units));
+  const row = Array.from(own.width > 1 ? own.row(...units, space === "x") : meshes.z.nearest(...units));
   const pair = (column) => (column < row.length ? row.slice(column, column + 2) : null);
   const [z, image] = [pair(BASE), pair(IMAGE)];
   const [u, v] = z.map((value) => clamp(value / scene.z.half[0], -1, 1));

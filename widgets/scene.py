@@ -17,6 +17,7 @@ REACH = 3.5  # the base panel shows [−REACH, REACH]²
 MOST_DRAWS, MOST_DIVERGENCES = 1500, 500
 LIVE_NODES, EXPORT_NODES = 9_000, 40_000
 BACKDROP_NODES = 24_000
+FORCE_CHANGE = 0.4  # across a cell, as a share of the force
 NEWTON_STEPS = 24
 ARRIVED = 1e-6  # in half-widths of the panel
 FAR_LIKELIER = 8.0  # nats of the pullback, for which a drag in x leaves its slice of the base
@@ -100,7 +101,11 @@ class Scene:
             shade = self.probe.density_rows(points)[:, None]
             if not fine or self.dim > 2:
                 return shade
-            return np.hstack([shade, self._readings(self.probe.invert_rows(points), True)[:, 1:]])
+            try:
+                z = self.probe.invert_rows(points)
+            except Exception:  # a flow with no way back still has the mesh of its base
+                return shade
+            return np.hstack([shade, self._readings(z, True)[:, 1:]])
 
         # A slice is drawn again whenever the point moves.
         return self._sample(evaluate, budget=BACKDROP_NODES if self.dim <= 2 else LIVE_NODES)
@@ -168,6 +173,11 @@ class Scene:
             # middle of a cell leaves x looking straight, but not the log-determinant.
             bend = mesh.bilinear_error(patches[..., 1:3].clip(-1.5, 1.5)) / 0.01
             jump = np.minimum(mesh.bilinear_error(patches[..., 3]), 4)
+            if fine:  # and the force in z must change slowly enough for mesh.js to follow it
+                force = patches[..., 9:11] + patches[..., 11:13]
+                size = 1 + np.abs(force).max(-1).min((1, 2))
+                change = np.ptp(force, axis=(1, 2)).max(-1) / size
+                jump = np.fmax(jump, np.minimum(change / FORCE_CHANGE, 1.5))
             radius = REACH * np.linalg.norm(centres[:, : len(self.z.axes)], axis=1)
             return np.fmax(bend, jump) * np.where(radius < 3.2, 1, 0.2)
 

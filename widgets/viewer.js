@@ -10,7 +10,7 @@ const NOTES = {
   live: "Drag either panel. Arrow lengths are logarithmic. J maps the circle to the ellipse.",
   busy: "Python is busy. Until it answers, these values are interpolated and z has no arrows.",
   gone: "The server has gone, so these values are interpolated. Start it again, and reload.",
-  exported: "Drag either panel. With no kernel, values are interpolated, or those of the nearest saved point.",
+  exported: "Drag either panel. With no kernel, values are interpolated, or those of the nearest saved point. Where none is near, there are no arrows.",
 };
 
 // What the reader had set in each named viewer, for the next one of that name on this page.
@@ -264,7 +264,7 @@ class Viewer {
     this.root.dataset.state = error ? "error" : state;
     this.readout.element.classList.toggle("fv-stale", Boolean(error));
     const busy = reading?.exact ? "Waiting for Python…" : NOTES.busy;
-    const waiting = document.querySelector("[data-connection-state=CLOSED]") ? NOTES.gone : busy;
+    const waiting = document.querySelector("[data-connection-state]:not([data-connection-state=OPEN])") ? NOTES.gone : busy;
     say(this.note, !this.live ? NOTES.exported : link.overdue ? waiting : NOTES.live);
     say(this.problem, error ? `Python raised ${error}` : reading ? nonFinite(reading) : "");
   }
@@ -279,7 +279,7 @@ function nonFinite(reading) {
     "x = Φ(z)": [...reading.z, ...reading.x],
     "log |det J|": [reading.logDet],
     "The log density": [reading.logDensity],
-    "A gradient": [...reading.score, ...(reading.sum ?? [])],
+    "A gradient": [...(reading.score ?? []), ...(reading.sum ?? [])],
   };
   const name = Object.keys(suspects).find((key) => !suspects[key].every(Number.isFinite));
   return name ? `${name} is not finite here. HMC would diverge at this point.` : "";

@@ -1,12 +1,14 @@
 """`marimo run` on the packaged notebooks, with flowlib's own page in front of them."""
 
 import importlib
+import runpy
+import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from marimo._cli.cli import main as marimo
-from marimo._server.registry import MIDDLEWARE_REGISTRY
 from starlette.authentication import has_required_scope
 from starlette.middleware import Middleware
 from starlette.requests import Request
@@ -33,11 +35,23 @@ class FrontDoor:
         await (HTMLResponse(self.page) if is_door else self.app)(scope, receive, send)
 
 
+MIDDLEWARE = Middleware(FrontDoor)
+
+
 def serve(arguments: Sequence[str]) -> None:
     """Run until stopped. The arguments are those of `marimo run`."""
-    MIDDLEWARE_REGISTRY.register("flowlib", Middleware(FrontDoor))
     compute.in_background(lambda: [importlib.import_module(name) for name in SLOW_IMPORTS])
-    marimo(["run", str(gallery.notebooks()[0].parent), *arguments], prog_name="flowlib")
+    # marimo finds middleware by entry points. One that came with the package would put this door
+    # before every marimo server, so it is declared in a folder that only this process reads.
+    with tempfile.TemporaryDirectory() as folder:
+        (plugin := Path(folder, "flowlib_door-1.dist-info")).mkdir()
+        (plugin / "METADATA").write_text("Name: flowlib-door\nVersion: 1\n")
+        (plugin / "entry_points.txt").write_text(
+            f"[marimo.server.asgi.middleware]\nflowlib = {__name__}:MIDDLEWARE\n"
+        )
+        sys.path.append(folder)
+        sys.argv = ["marimo", "run", str(gallery.notebooks()[0].parent), *arguments]
+        runpy.run_module("marimo", run_name="__main__")
 
 
 def _asks_for_the_gallery(request: Request) -> bool:

@@ -12,7 +12,6 @@ import flowlib
 from flowlib import flows, targets
 from flowlib.plots import INK, colour
 from flowlib.simulation import tasks
-from flowlib.targets.models import EXAMPLES
 
 FOLDER = Path(__file__).with_name("pictures")
 
@@ -42,11 +41,12 @@ def crescent(axes: Axes, key: jax.Array) -> None:
 
 
 def your_model(axes: Axes, key: jax.Array) -> None:
-    """The first two entries of the first example."""
-    model, arguments, _ = next(iter(EXAMPLES.values()))
-    samples = flowlib.infer(key, model, arguments).samples
-    entries = np.hstack([draws.reshape(4000, -1) for draws in samples.values()])
-    _dots(axes, entries[:, :2], colour("infer"))
+    """Modes of unequal weights and widths."""
+    rng = np.random.default_rng(1)
+    means, scales = rng.uniform(-1, 1, (12, 2)) * [14, 8], rng.uniform(0.3, 0.9, 12)
+    result = flowlib.infer(key, targets.gaussian_mixture(means, scales, scales / scales.sum()))
+    _dots(axes, result.samples["x"], colour("infer"))
+    axes.set(xlim=(-16, 16), ylim=(-10, 10))
 
 
 def simulation(axes: Axes, key: jax.Array) -> None:

@@ -94,9 +94,7 @@ def fit_posterior(
         validation_fraction = HELD_OUT
     members = _count_networks(num_networks, size, embedding, validation_fraction)
     num_steps, patience = _length(size, members, num_steps, patience)
-    decay = weight_decay
-    if decay is None:
-        decay = min(2500 / size, 0.5) if members == 1 else min(1200 / size, 3.0)
+    decay = _decay(size, members, layout.width + dim) if weight_decay is None else weight_decay
     decay = checks.number("weight_decay", decay, least=0, below=10)
     if embedding is not None and x is None:
         raise ValueError("embedding needs a context to embed. Pass x, or leave embedding out.")
@@ -118,7 +116,7 @@ def fit_posterior(
     features = context.features(rows)
     # A linear term in the raw x would break whatever symmetry the user's embedding has.
     regressors = features if own is None else None
-    frame, standard = fit_frame(rng, draws, regressors, box, kept, warped=not as_format_1)
+    frame, standard = fit_frame(rng, draws, regressors, box, kept, as_format_1=as_format_1)
     if saved is not None:
         saved = saved.of((draws, rows, box, path, batch_size, held_out))
     train = functools.partial(
@@ -135,10 +133,15 @@ def fit_posterior(
         progress_bar=progress_bar,
     )
     folds = [held] if members == 1 else [kept[k::members][:FOLD_ROWS] for k in range(members)]
+    # A committee's frame has seen every row, so the rows look nearer to it than new ones will.
+    optimism = 1 + (members > 1) * (2 * len(frame.slope) + dim + 3) / size
 
-    def widened(networks: Sequence[training.Model]) -> widening.Widening:
+    def unseen(networks: Sequence[training.Model]) -> list[widening.Fold]:
         pairs = zip(networks, folds, strict=True)
-        return widening.measure([(one, standard[fold], features[fold]) for one, fold in pairs])
+        return [(network, standard[fold], features[fold]) for network, fold in pairs]
+
+    def widened_loss(stacked: training.Model) -> float:
+        return widening.measure(unseen(unstack(stacked)), optimism).loss
 
     if members == 1:
         validate = training.validator(rng, standard[held], features[held]) if held_out else None
@@ -148,10 +151,12 @@ def fit_posterior(
         # The regression's own loss would stop too soon: it punishes the overconfidence that
         # widening takes away.
         loss = training.CrossMatching(-(-batch_size // 2), members)
-        fit = train(loss, stack(models), validate=lambda model: widened(unstack(model)).loss)
+        fit = train(loss, stack(models), validate=widened_loss)
         models, encoder = list(unstack(fit.flow)), Encoders(fit.flow.encoder)
-    found = widened(models) if len(folds[0]) and not as_format_1 else widening.Widening(1.0, np.nan)
-    spread, blur = np.float32(found.spread), np.float32(found.blur)
+    is_widened = len(folds[0]) and not as_format_1
+    spread, blur = np.array(
+        widening.choose(unseen(models), optimism) if is_widened else (1, 0), "f"
+    )
     trunk = Committee(stack([model.trunk for model in models]), spread, blur)
     flow = ConditionalFlow(path, encoder, trunk, context, dataclasses.replace(frame, spread=spread))
     return dataclasses.replace(fit, flow=flow)
@@ -173,6 +178,13 @@ def _count_held_out(fraction: Any, size: int) -> int:
         fraction = np.clip(ENOUGH_HELD_OUT / size, HELD_OUT, MOST_HELD_OUT)
     fraction = checks.number("validation_fraction", fraction, least=0, below=0.9)
     return min(int(np.ceil(fraction * size)), training.MOST_HELD_OUT)
+
+
+def _decay(size: int, members: int, numbers: int) -> float:
+    """Weight decay, for rows of so many numbers: the more, the easier a row is to memorise."""
+    if members == 1:
+        return min(2500 / size, 0.5)
+    return float(np.clip(7 * numbers**2 / size, min(2500 / size, 0.5), 3.0))
 
 
 def _length(size: int, members: int, num_steps: Any, patience: Any) -> tuple[int, int]:

@@ -17,7 +17,9 @@ from flowlib.flows import Affine, Bounds, Flow
 from flowlib.flows.parts import Part, added, assemble, frozen
 from flowlib.flows.units import KNEE, Warp, centre_and_spread, fit_warp, squash, stretch
 
-MARGIN = 0.02  # of the bounds, in spreads of the prior
+# The margin of the bounds, in spreads of the prior. Whatever mass a flow puts past a bound is piled
+# into its margin, and from few rows that is much. So the margin is then wider: these rows over n.
+MARGIN, MOST_MARGIN, MARGIN_ROWS = 0.02, 0.15, 50
 MAX_REGRESSORS = 1024
 
 
@@ -89,7 +91,7 @@ def fit_frame(
     box: tuple[np.ndarray, np.ndarray] | None,
     fitted: np.ndarray,
     *,
-    warped: bool = True,
+    as_format_1: bool = False,
 ) -> tuple[Frame, np.ndarray]:
     """A frame measured on the rows `fitted`, and all of θ in its coordinates."""
     centre, spread = centre_and_spread(theta)
@@ -101,8 +103,9 @@ def fit_frame(
         )
         spread = np.where(constant, np.maximum(1e-6 * np.abs(centre), 1e-12), spread)
         theta = theta + constant * spread * rng.standard_normal(theta.shape)
-    bounds, theta = (None, theta) if box is None else _unbound(theta, *box, spread)
-    if (warp := fit_warp(theta)) is not None and warped and (warp.knee == 0).any():
+    margin = MARGIN if as_format_1 else np.clip(MARGIN_ROWS / len(theta), MARGIN, MOST_MARGIN)
+    bounds, theta = (None, theta) if box is None else _unbound(theta, *box, spread, margin)
+    if (warp := fit_warp(theta)) is not None and not as_format_1 and (warp.knee == 0).any():
         theta = warp.inverse_point(theta)[0]
         centre, spread = centre_and_spread(theta)
     else:
@@ -119,12 +122,12 @@ def fit_frame(
 
 
 def _unbound(
-    theta: np.ndarray, low: np.ndarray, high: np.ndarray, spread: np.ndarray
+    theta: np.ndarray, low: np.ndarray, high: np.ndarray, spread: np.ndarray, margin: float
 ) -> tuple[Bounds, np.ndarray]:
     """The layer for these bounds, and θ's preimage under it."""
     # Where the prior crowds against a bound, a narrower margin keeps the preimage compact.
     crowd = np.quantile(np.minimum(theta - low, high - theta).clip(0, spread), 0.05, axis=0)
-    bounds = Bounds(low, high, spread * np.sqrt(crowd / spread).clip(1e-3, MARGIN))
+    bounds = Bounds(low, high, spread * np.sqrt(crowd / spread).clip(1e-3, margin))
     inset = bounds.margin**2 / spread  # a draw on a bound has no preimage
     theta = np.where(theta > low, np.where(theta < high, theta, high - inset), low + inset)
     with jax.enable_x64(True):

@@ -23,7 +23,7 @@ from flowlib.simulation.fit import COMMITTEE, MIN_SIMULATIONS, fit_posterior
 from flowlib.simulation.model import ConditionalFlow, UnfamiliarObservation
 from flowlib.storage.checkpoints import Checkpoint, Journal
 
-ROUNDS, LEAST_ROUND = 4, 100  # fewer rounds are made where each would have less than this
+ROUNDS, LEAST_ROUND = 5, 100  # fewer rounds are made where each would have less than this
 BATCHES = 5  # in a round, by default
 REGION_DRAWS, REGION_TOLERANCE = 4000, 1e-3
 WORTH_CUTTING = 0.6  # a region that keeps more of the prior gains too little to risk its edge
@@ -48,7 +48,7 @@ class SequentialFit:
     """Draws of the posterior as it stood after each round, shaped (round, draw, dim)."""
     num_failed: int
     calibration: Calibration
-    """Of the last fit, on simulations near the observation that no fit was trained on."""
+    """Of the last fit, on simulations near the observation that it was not trained on."""
     problems: list[Problem]
 
     def __repr__(self) -> str:
@@ -101,18 +101,20 @@ def fit_sequential(
         drawing, fitting, enclosing = np.random.default_rng([*seed, number]).spawn(3)
         study.simulate(drawing, size, batch_size, f"Round {number + 1} of {num_rounds}")
         if number < num_rounds - 1:
-            draws.append(study.journal.once(functools.partial(study.guess, fitting)))
-            study.cut(truncation.Region.around(enclosing, draws[-1]))
+            guess, widened = study.journal.once(functools.partial(study.guess, fitting))
+            draws.append(guess)
+            study.cut(truncation.Region.around(enclosing, guess, widened))
 
     usable = study.usable()
     checked = min(max(round(CHECKED * budget), 10), MOST_CHECKED, len(usable) // 3)
-    flow = study.fit(fitting, usable[:-checked], COMMITTEE)
+    held, kept = np.split(fitting.permutation(usable), [checked])
+    flow = study.fit(fitting, kept, COMMITTEE)
     with warnings.catch_warnings(action="ignore", category=UnfamiliarObservation):
         report = calibrate(
             checks.new_key(fitting),
             flow,
-            study.theta[usable[-checked:]],
-            layout.join(study.rows[usable[-checked:]]),
+            study.theta[held],
+            layout.join(study.rows[held]),
             num_samples=40,
             progress_bar=progress_bar,
         )
@@ -151,9 +153,15 @@ class _Study:
     def failed(self) -> np.ndarray:
         return ~np.all(np.isfinite(self.rows), axis=1)
 
+    def inside(self, regions: list[truncation.Region]) -> np.ndarray:
+        return np.flatnonzero(~self.failed & truncation.within(regions, self.theta))
+
     def usable(self) -> np.ndarray:
-        """The runs in all regions, which are draws of the cut prior whatever their round."""
-        found = np.flatnonzero(~self.failed & truncation.within(self.regions, self.theta))
+        """The runs to learn from, whatever their round.
+
+        Within the last region they are draws of the prior. Those just outside it soften its edge.
+        """
+        found = self.inside(self.regions[:-1])
         if len(found) < 2 * MIN_SIMULATIONS:
             raise ValueError(
                 f"{self.failed.sum()} of {len(self.theta)} simulations gave NaN or inf, which "
@@ -163,7 +171,10 @@ class _Study:
         return found
 
     def cut(self, region: truncation.Region) -> None:
-        if truncation.within([region], self.theta[self.usable()]).mean() < WORTH_CUTTING:
+        if (
+            truncation.within([region], self.theta[self.inside(self.regions)]).mean()
+            < WORTH_CUTTING
+        ):
             self.regions.append(region)
 
     def simulate(self, rng: np.random.Generator, n: int, batch_size: int, title: str) -> None:
@@ -187,9 +198,10 @@ class _Study:
             progress_bar=self.progress_bar,
         ).flow
 
-    def guess(self, rng: np.random.Generator) -> np.ndarray:
-        """Draws of the posterior that the simulations so far give."""
-        return self.sample(rng, self.fit(rng, self.usable(), None))
+    def guess(self, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        """Draws of the posterior that the simulations so far give, and how much it is widened."""
+        flow = self.fit(rng, self.usable(), None)
+        return self.sample(rng, flow), float(flow.trunk.spread)
 
     def sample(self, rng: np.random.Generator, flow: ConditionalFlow) -> np.ndarray:
         with warnings.catch_warnings(action="ignore", category=UnfamiliarObservation):

@@ -15,7 +15,7 @@ from flowlib.fitting.regression.proposal import Proposal
 from flowlib.runtime import checks
 
 COMPONENTS = 24
-LEFT_OUT = 0.005  # of the mixture's mass, by its region
+LEFT_OUT = 0.01  # of the mixture's mass, by its region
 # A network smooths over x, and so takes on the narrowness of those posteriors that the region's
 # edge cuts. So the edge is kept well away: the mixture is this much wider than the draws.
 ROOM = 1.35
@@ -66,8 +66,8 @@ class Region(NamedTuple):
     level: float
 
     @staticmethod
-    def around(rng: np.random.Generator, theta: np.ndarray) -> "Region":
-        """The region that holds nearly all of these draws."""
+    def around(rng: np.random.Generator, theta: np.ndarray, widened: float = 1.0) -> "Region":
+        """The region that holds nearly all of some draws, which are already so much `widened`."""
         from scipy.cluster.vq import kmeans2  # slow to import
 
         even = np.full(len(theta), 1 / len(theta))
@@ -77,7 +77,7 @@ class Region(NamedTuple):
         parts = gaussians.from_labels(draws, labels)
         mixture, wider = (
             gaussians.to_proposal([own._replace(factor=room * own.factor) for own in parts])
-            for room in (ROOM, PROPOSAL_ROOM)
+            for room in (max(ROOM / widened, 1.0), PROPOSAL_ROOM)
         )
         heights = mixture.log_prob(mixture.sample(rng, len(theta)))
         return Region(mixture, wider, float(np.quantile(heights, LEFT_OUT)))

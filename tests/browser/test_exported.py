@@ -16,6 +16,17 @@ from flowlib.app import cli
 from tests.browser.driving import NOTEBOOK, ROOT, Viewer, visit
 from tests.widgets import cases
 
+SECOND = """
+import marimo
+app = marimo.App()
+
+@app.cell
+def _():
+    import marimo as mo
+    slider = mo.ui.slider(0, 9, value=3)
+    mo.vstack([mo.md("[there](?file=viewers.py) and [absent](?file=other.py)"), slider])
+"""
+
 
 @pytest.fixture(scope="module")
 def site(browser, tmp_path_factory):
@@ -56,6 +67,35 @@ def test_dragging_x_gives_arrows_near_the_live_ones(page):
     expected = cases.autodiff(targets.checkerboard(), cases.TORN, rows["z"])
     for name in ("x", "score", "pulled", "sum"):
         assert np.linalg.norm(rows[name] - expected[name]) < 0.2 * np.linalg.norm(expected[name])
+
+
+@pytest.mark.parametrize("space", ["x", "z"])
+def test_no_force_points_the_wrong_way_even_over_empty_cells(page, space):
+    board, shown = Viewer(page, 0), 0
+    for u, v in np.random.default_rng(0).uniform(-0.6, 0.6, (25, 2)):
+        board.drag(space, u, v, steps=1)
+        if not (rows := board.rows())["sum"].size:
+            continue
+        shown += 1
+        exact = cases.autodiff(targets.checkerboard(), cases.TORN, rows["z"])["sum"]
+        cosine = rows["sum"] @ exact / np.linalg.norm(rows["sum"]) / np.linalg.norm(exact)
+        assert cosine > np.cos(np.radians(30))
+    assert shown >= 22
+
+
+def test_a_second_export_keeps_the_first_and_no_link_leads_nowhere(browser, site, tmp_path):
+    notebook = tmp_path / "second.py"
+    notebook.write_text(SECOND)
+    assert cli.main(["export", str(site), str(notebook)]) == 0
+    with visit(browser, (site / "index.html").as_uri(), offline=True) as opened:
+        expect(opened.locator("li a")).to_have_count(2)
+        opened.get_by_role("link", name="Second").click()
+        expect(opened.get_by_role("link", name="there")).to_have_attribute("href", "viewers.html")
+        expect(opened.get_by_role("link", name="absent")).to_have_count(0)
+        slider = opened.locator("marimo-slider [role=slider]")
+        slider.evaluate("element => element.focus()")
+        opened.keyboard.press("ArrowRight")
+        expect(slider).to_have_attribute("aria-valuenow", "3")
 
 
 def test_the_path_through_time_is_interpolated_too(page):

@@ -183,3 +183,19 @@ def test_the_viewer_follows_the_page_into_a_dark_theme(page):
     expect(root).to_have_attribute("data-theme", "light")
     page.evaluate("document.body.classList.replace('light', 'dark')")
     expect(root).to_have_attribute("data-theme", "dark")
+
+
+def test_a_quick_second_choice_of_coordinates_keeps_the_first(page):
+    sliced = Viewer(page, 1)
+    sliced.root.get_by_label("Horizontal coordinate").select_option(cases.MARKUP)
+    sliced.root.get_by_label("Vertical coordinate").select_option("far")
+    expect(sliced.find(".fv-name", "x")).to_have_text([cases.MARKUP, "far"])
+
+
+def test_the_viewer_says_when_the_server_has_gone(browser):
+    with browser.new_context() as context:
+        with contextlib.chdir(ROOT), serve("marimo", "run", NOTEBOOK) as running:
+            (own := context.new_page()).goto(f"{running}/?brief=1")
+            board = Viewer(own, 0).wait()
+        board.root.get_by_role("slider", name="Point z").press("ArrowRight")
+        expect(board.find(".fv-note")).to_contain_text("server")

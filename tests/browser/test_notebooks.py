@@ -104,11 +104,17 @@ def test_a_copy_is_edited_run_in_one_step_saved_and_reopened(browser, tmp_path):
     gallery.copy(tmp_path)
     notebook = tmp_path / "your_model.py"
     with serve("marimo", "edit", notebook) as running, visit(browser, running) as page:
+        expect(page.locator("#App")).to_have_attribute("data-connection-state", "OPEN")
         editor = page.locator(".cm-content", has_text="YOUR MODEL").first
         editor.click()
         page.keyboard.press("Control+a")
         page.keyboard.insert_text(MINE)
-        page.keyboard.press("Control+Enter")
+        runs = []
+        page.on("request", lambda request: "/runs" in request.url and runs.append(request))
+        for _ in range(30):  # marimo ignores the button until its kernel is up
+            if not runs:
+                page.get_by_test_id("run-button").last.click()
+                page.wait_for_timeout(2000)
         expect(page.get_by_text("infer: no check failed").first).to_be_visible()
         expect(page.locator("table", has_text="my_mean").first).to_be_visible()
         page.keyboard.press("Control+s")

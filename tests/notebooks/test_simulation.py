@@ -29,7 +29,9 @@ def test_the_prose_quotes_this_runs_figures(default):
 
 def test_everything_follows_a_readers_own_simulator_with_no_likelihood(run_notebook):
     def simulator(key, theta):
-        return np.random.default_rng(jax.random.key_data(key)).normal(theta, 0.2, (len(theta), 4))
+        return np.random.default_rng(jax.random.key_data(key).tolist()).normal(
+            theta, 0.2, (len(theta), 4)
+        )
 
     own = {"my_prior": dist.Normal(0, 3), "my_simulator": simulator, "my_observed": np.ones(4)}
     run = run_notebook("simulation", {"choice": None, "budget": 300}, **own)

@@ -21,7 +21,7 @@ class Simulator:
         if self.runs >= self.dies_after:
             raise KeyboardInterrupt
         self.runs += len(theta)
-        x = np.random.default_rng(jax.random.key_data(key)).normal(theta, 0.3)
+        x = np.random.default_rng(jax.random.key_data(key).tolist()).normal(theta, 0.3)
         return np.where(theta[:, :1] < -8, np.nan, x)
 
 
@@ -69,7 +69,7 @@ def test_an_observation_that_the_simulator_cannot_make_is_a_problem():
 
 def test_a_round_that_cuts_off_the_posterior_is_a_problem(monkeypatch):
     def misled(study, rng):
-        return rng.normal(OBSERVED + 0.9, 0.2, (sequential.REGION_DRAWS, 2))
+        return rng.normal(OBSERVED + 0.9, 0.2, (sequential.REGION_DRAWS, 2)), 1.0
 
     monkeypatch.setattr(sequential._Study, "guess", misled)
     codes = {problem.code for problem in run(Simulator()).problems}

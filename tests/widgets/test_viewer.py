@@ -75,7 +75,7 @@ def test_a_flow_first_used_in_float32_is_still_read_in_float64():
 
 def test_a_slice_moves_the_base_coordinates_that_feed_it(sliced):
     sliced.coordinates = ("far", "wide")
-    reply = ask(sliced, {"kind": "x", "at": [1e6 + 1, -2], "near": [0, 0]})
+    reply = ask(sliced, {"kind": "x", "at": [1e6 + 1, -2], "near": [0, 0, 0]})
     np.testing.assert_allclose(reply["z"], [0.5, -1], atol=1e-6)
     np.testing.assert_allclose(reply["pulled"], [-0.5, 1], atol=1e-6)
     assert sliced.get_state()["_drawn"]["z"]["names"] == ["z[2]", "z[1]"]
@@ -145,7 +145,7 @@ def test_a_continuous_flow_gives_the_path_through_time():
         ({"kind": "z", "at": [1, 2, 3]}, "two numbers"),
         ({"kind": "z", "at": ["1", "2"]}, "real numbers"),
         ({"kind": "z", "at": [float("nan"), 0]}, "NaN"),
-        ({"kind": "x", "at": [0, 0]}, "near"),
+        ({"kind": "x", "at": [0, 0], "near": [0]}, "near"),
         (HMC | {"steps": 10**9}, "limit of 100"),
         (HMC | {"step": -1}, "step must be"),
         (HMC | {"seed": "a"}, "seed"),
