@@ -124,7 +124,7 @@ def nautilus(case: Case, seed: int, effort: float) -> Finish:
     batched = jax.jit(jax.vmap(log_likelihood))
     sampler = Sampler(
         lambda u: u, lambda u: np.asarray(batched(u)), n_dim=dim, vectorized=True, seed=seed,
-        n_live=round(effort * LIVE_POINTS), pool=(None, 2),
+        n_live=round(effort * LIVE_POINTS),
     )  # fmt: skip
     sampler.run(n_eff=1000)
     points, log_weights, _ = sampler.posterior()

@@ -168,6 +168,11 @@ def _(jax, np, plots, prior, task, tasks):
 
 
 @app.cell(hide_code=True)
+def _(picture, prior_draws):
+    picture(prior_draws, "truth", "The prior", large=True)
+
+
+@app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
     ## Rounds that close in
@@ -227,7 +232,7 @@ def _(
 
     _pictures = [picture(learned, "flow matching", "Learned posterior", around=learned, large=True)]
     _narrower = prior_draws.std(0) / learned.std(0)
-    _words = f"By standard deviation, the parameters are from {_narrower.min():.1f} to {_narrower.max():.1f} times as narrow as in the prior ({setting})."
+    _words = f"By standard deviation, each parameter is at least {_narrower.min():.1f} times as narrow as in the prior ({setting})."
     if task:
         _pictures.append(picture(exact, "truth", "Exact posterior", around=learned, large=True))
         _words += f" **{inside(learned, observed, exact):.0%}** of the learned draws lie in the region that holds the densest 90% of the exact posterior. A lower share means a blurred or misplaced posterior, which more runs sharpen."
@@ -390,7 +395,7 @@ def _(
     _around = drawn if zoom.value == "close up" else prior_draws
     _pictures = [
         picture(
-            _draws, _method, _title, around=_around, truth=fresh[0][which.value - 1], large=True
+            _draws, _method, _title, around=_around, truth=fresh[0][which.value - 1], large=not task
         )
         for _title, (_method, _draws) in _shown.items()
     ]

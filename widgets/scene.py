@@ -17,7 +17,7 @@ REACH = 3.5  # the base panel shows [−REACH, REACH]²
 MOST_DRAWS, MOST_DIVERGENCES = 1500, 500
 LIVE_NODES, EXPORT_NODES = 9_000, 40_000
 BACKDROP_NODES = 24_000
-FORCE_CHANGE = 0.4  # across a cell, as a share of the force
+FORCE_CHANGE = 0.3  # across a cell, as a share of the force, that mesh.js can still follow
 NEWTON_STEPS = 24
 ARRIVED = 1e-6  # in half-widths of the panel
 FAR_LIKELIER = 8.0  # nats of the pullback, for which a drag in x leaves its slice of the base
@@ -173,11 +173,8 @@ class Scene:
             # middle of a cell leaves x looking straight, but not the log-determinant.
             bend = mesh.bilinear_error(patches[..., 1:3].clip(-1.5, 1.5)) / 0.01
             jump = np.minimum(mesh.bilinear_error(patches[..., 3]), 4)
-            if fine:  # and the force in z must change slowly enough for mesh.js to follow it
-                force = patches[..., 9:11] + patches[..., 11:13]
-                size = 1 + np.abs(force).max(-1).min((1, 2))
-                change = np.ptp(force, axis=(1, 2)).max(-1) / size
-                jump = np.fmax(jump, np.minimum(change / FORCE_CHANGE, 1.5))
+            if fine:
+                jump = np.fmax(jump, np.minimum(_force_change(patches) / FORCE_CHANGE, 1.5))
             radius = REACH * np.linalg.norm(centres[:, : len(self.z.axes)], axis=1)
             return np.fmax(bend, jump) * np.where(radius < 3.2, 1, 0.2)
 
@@ -229,6 +226,14 @@ class Scene:
 def pair(values: np.ndarray) -> np.ndarray:
     """Vectors of one or two components, as two."""
     return values if values.shape[-1] == 2 else np.concatenate([values, np.zeros_like(values)], -1)
+
+
+def _force_change(patches: np.ndarray) -> np.ndarray:
+    """The most that any arrow changes within each patch of readings, as a share of its size."""
+    score, pulled, volume = np.split(patches[..., 7:13], 3, axis=-1)
+    forces = np.stack([score, pulled, volume, pulled + volume])
+    sizes = 1 + np.linalg.norm(forces, axis=-1).min((2, 3))
+    return (np.linalg.norm(np.ptp(forces, axis=(2, 3)), axis=-1) / sizes).max(0)
 
 
 def _window(groups: list[np.ndarray], axes: list[int]) -> Plane:

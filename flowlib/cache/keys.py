@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpyro.distributions import Distribution
 
 from flowlib.cache.values import record_fields
 from flowlib.fitting.sweep import starting_flows, sweep
@@ -22,6 +23,7 @@ from flowlib.inference.driver import infer
 from flowlib.models.program import Program, shape_of
 from flowlib.results.result import Result
 from flowlib.runtime import precision
+from flowlib.simulation.truncation import Prior
 from flowlib.storage import identity
 from flowlib.targets.base import Target
 from flowlib.targets.density import Density
@@ -91,6 +93,8 @@ class Key:
             return list(value.items())
         elif kind is Target:
             return _target_parts(value)
+        elif isinstance(value, Distribution):
+            return _prior_parts(value)
         elif kind is Program and not value.code.opaque:
             return [value.code.digest, value.constants]
         elif kind is types.MethodType:
@@ -127,6 +131,14 @@ def _target_parts(target: Target) -> list[Any]:
         wide,
         Program(lambda x: {"total": target.density.unguarded(x)}, point),
     ]
+
+
+def _prior_parts(prior: Distribution) -> list[Any]:
+    def draw_and_density(key: jax.Array) -> dict[str, Any]:
+        return {"x": (x := prior.sample(key)), "total": prior.log_prob(x)}
+
+    with jax.enable_x64(True):
+        return [Prior(prior).bounds, Program(draw_and_density, jax.random.key(0))]
 
 
 def _is_flowlibs(function: types.FunctionType) -> bool:

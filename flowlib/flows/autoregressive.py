@@ -51,12 +51,15 @@ def bnaf(key: Array, dim: int, *, num_layers: int = 2, hidden: Sequence[int] | N
     blocks = list(itertools.pairwise((1, *check_hidden(default if hidden is None else hidden), 1)))
     check_size(len(depth) * dim**2 * sum(a * b for a, b in blocks))
 
+    # Random biases make a layer lopsided. With no other layer to right it, a fit drops modes.
+    lean = 0.3 if len(depth) == 1 else 1.0
+
     def block(rows: int, columns: int) -> dict[str, Any]:
         first, last = rows == 1, columns == 1
         return {
             "kernel": normal(rng, (dim * rows, dim * columns), 0.3 / (dim * rows) ** 0.5),
             "log_diagonal": normal(rng, (dim, rows, columns), 0.5) - np.log(np.float32(rows)),
-            "bias": normal(rng, (dim * columns,), 0.0 if last else 1.0 if first else 0.3),
+            "bias": normal(rng, (dim * columns,), 0.0 if last else lean * (1 if first else 0.3)),
         }
 
     skip = np.full(dim, -0.7, np.float32)

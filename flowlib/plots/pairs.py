@@ -132,7 +132,7 @@ def _entries(result: Result) -> list[tuple[str, Any]]:
 
 
 def _corner(x: np.ndarray, names: Sequence[str], limits: np.ndarray, method: str) -> Html:
-    figure, whole = page.panel(width=4.7, height=4.5 if len(names) > 1 else 2.6)
+    figure, whole = page.panel(width=4.1, height=4.1 if len(names) > 1 else 2.6)
     whole.remove()
     grid = figure.add_gridspec(len(names), len(names))
     for column, row in itertools.combinations_with_replacement(range(len(names)), 2):

@@ -14,6 +14,11 @@ ROWS_PER_SITE = 12
 SPREAD_DIGITS = 3  # significant ones, to whose last place the mean and the quantiles are given too
 PLAIN_PLACES = range(-5, 8)  # decimal places outside which numbers are written with exponents
 
+PHONE_CUE = (
+    "<style>@media (min-width:641px){.flowlib-cue{display:none}}</style>"
+    '<small class="flowlib-cue">Scroll the table sideways for any more columns.</small>'
+)
+
 
 class Summary(str):
     """Text that shows as a table wherever HTML can be shown."""
@@ -142,7 +147,7 @@ def _html(table: Table) -> str:
     )
     return (
         '<div style="overflow-x:auto;margin:.5em 0;font-variant-numeric:tabular-nums">'
-        f"<table>{rows}</table></div>"
+        f"<table>{rows}</table></div>{PHONE_CUE}"
     )
 
 

@@ -13,6 +13,7 @@ import flowlib
 from flowlib import flows, targets
 from flowlib.cache.keys import Key, Unidentified
 from flowlib.fitting.sweep import sweep
+from flowlib.simulation import tasks
 from flowlib.storage.identity import source_digest
 
 KEY = jax.random.key(0)
@@ -126,3 +127,15 @@ def test_the_source_digest_notices_an_edit_at_any_depth(tmp_path):
     before = source_digest(tmp_path)
     file.write_text("a = 2")
     assert source_digest(tmp_path) != before
+
+
+def test_a_prior_counts_as_its_program_and_a_users_simulator_has_no_key():
+    def digest(prior, simulator=tasks.two_moons.simulate):
+        arguments = jax.random.key(0), simulator, prior, np.zeros(2)
+        return Key(flowlib.fit_sequential, arguments, {}).digest
+
+    priors = dist.Normal(0, 1.0), dist.Normal(0, 1.0), dist.Normal(0, 1 + 1e-9), dist.Laplace(0, 1)
+    first, *others = map(digest, priors)
+    assert [first == other for other in others] == [True, False, False]
+    with pytest.raises(Unidentified):
+        digest(priors[0], lambda key, theta: theta)
