@@ -40,7 +40,7 @@ def attempt(
     """One cold run, judged."""
     case = suites.load(name, data)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = racer, name, data and str(data), seed, effort, f"{folder}/draws.npz"
+        arguments = racer, name, data and str(data), seed, float(effort), f"{folder}/draws.npz"
         start = time.time()
         try:
             run = stored.in_process("benchmarks.racers", "run", *arguments, limit=limit)

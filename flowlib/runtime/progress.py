@@ -24,8 +24,8 @@ def progress(title: str, total: int, show: bool) -> Iterator[Advance]:
         with tqdm(total=total, desc=title, leave=False) as meter:
 
             def advance(steps: int, note: str) -> None:
-                meter.set_postfix_str(note, refresh=steps == 0)
                 meter.update(steps)
+                meter.set_postfix_str(note)
 
             yield advance
 
