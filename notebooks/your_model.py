@@ -242,7 +242,7 @@ def _(mo, np, pairs, plain, plots, result, results, setting):
             mode_table,
             mo.accordion(
                 {
-                    f"Mode {_n}: {_mode.share}": _mode.summary()
+                    f"Mode {_n}: {_mode.share}": mo.Html(_mode.summary().markup)
                     for _n, _mode in enumerate(result.modes[:8])
                 }
             ),

@@ -1,6 +1,8 @@
 """The real notebooks in Chromium, with settings in the address that make them quick."""
 
 import re
+import tempfile
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -100,9 +102,16 @@ def test_on_a_phone_no_column_of_a_table_is_out_of_sight(crescent):
     assert max(cells.evaluate_all("all => all.map((e) => e.getBoundingClientRect().right)")) <= 360
 
 
-def test_a_copy_is_edited_run_in_one_step_saved_and_reopened(browser, tmp_path):
-    gallery.copy(tmp_path)
-    notebook = tmp_path / "your_model.py"
+@pytest.fixture
+def ordinary_folder():
+    """marimo takes a notebook in the system's temporary folder for an unsaved one."""
+    with tempfile.TemporaryDirectory(prefix="flowlib-test-", dir=Path.home()) as folder:
+        yield Path(folder)
+
+
+def test_a_copy_is_edited_run_in_one_step_saved_and_reopened(browser, ordinary_folder):
+    gallery.copy(ordinary_folder)
+    notebook = ordinary_folder / "your_model.py"
     with serve("marimo", "edit", notebook) as running, visit(browser, running) as page:
         expect(page.locator("#App")).to_have_attribute("data-connection-state", "OPEN")
         editor = page.locator(".cm-content", has_text="YOUR MODEL").first
