@@ -14,7 +14,7 @@ from flowlib.fitting.regression.draws import Draws
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.runtime import checks
 
-COMPONENTS = 24
+COMPONENTS = 24  # of the mixture of normals that encloses a posterior
 LEFT_OUT = 0.01  # of the mixture's mass, by its region
 # A network smooths over x, and so takes on the narrowness of those posteriors that the region's
 # edge cuts. So the edge is kept well away: the mixture is this much wider than the draws.
