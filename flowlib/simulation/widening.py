@@ -59,7 +59,10 @@ def measure(folds: list[Fold], optimism: float, blur: float = 0.0) -> Widening:
     squared_radius, log_det = np.concatenate(found).T
     dim = folds[0][1].shape[1]
     squared_radius *= optimism
-    level = min(LEVEL + np.sqrt(LEVEL * (1 - LEVEL) / len(log_det)), 1)  # plus its standard error
+    # A committee has few rows and is likely too narrow, so it errs wide by one standard error. One
+    # network is often right as it is, and is widened only by what chance does not explain.
+    error = np.sqrt(LEVEL * (1 - LEVEL) / len(log_det))
+    level = np.clip(LEVEL + error if len(folds) > 1 else LEVEL - error, 0, 1)
     variance = max(1.0, np.quantile(squared_radius, level) / chdtri(dim, 1 - LEVEL))
     loss = np.mean(squared_radius / variance / 2 + log_det) + dim * np.log(variance) / 2
     return Widening(float(np.sqrt(variance)), float(loss))
