@@ -13,9 +13,10 @@ from flowlib.results.problems import Problem
 from flowlib.results.result import Result
 from flowlib.sampling.hamiltonian import neutra, nuts
 from flowlib.sampling.importance import importance_sample
+from flowlib.sampling.prior import prior_predictive
+from flowlib.saving import load, save
 from flowlib.simulation import calibrate, fit_posterior, fit_sequential
 from flowlib.storage.format import FileFormatError
-from flowlib.storage.saving import load, save
 from flowlib.targets import Target, pullback
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "model_lock",
     "neutra",
     "nuts",
+    "prior_predictive",
     "pullback",
     "save",
     "targets",

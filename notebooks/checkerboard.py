@@ -96,8 +96,8 @@ def _(jax, mo, np, sharpness, targets):
 def _(board, plots, truth):
     plots.row(
         [
-            plots.density(board, "The target's density", large=True),
-            plots.draws(truth, "truth", "Exact draws", board=True, large=True),
+            plots.density(board, "The target's density", large=True, extent=3.0),
+            plots.draws(truth, "truth", "Exact draws", board=True, large=True, extent=3.0),
         ]
     )
 
@@ -133,6 +133,7 @@ def _(np, plots, truth):
         "flow matching",
         "What the network is shown",
         "Straight lines from noise (rings) to draws (dots).",
+        extent=3.0,
     )
     return (base,)
 
@@ -219,9 +220,9 @@ def _(base, drawn, mo, plots, score, scores, setting, sharpness, truth):
         [
             plots.row(
                 [
-                    plots.draws(base, "truth", "Base", labels=("z₁", "z₂"), large=True),
-                    plots.draws(drawn, "flow matching", "Flow", board=True, large=True),
-                    plots.draws(truth, "truth", "Truth", board=True, large=True),
+                    plots.draws(base, "truth", "Base", labels=("z₁", "z₂"), large=True, extent=3.0),
+                    plots.draws(drawn, "flow matching", "Flow", board=True, large=True, extent=3.0),
+                    plots.draws(truth, "truth", "Truth", board=True, large=True, extent=3.0),
                 ]
             ),
             mo.md(

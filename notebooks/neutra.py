@@ -125,7 +125,7 @@ def _(board, exact, mo, np, plots, sharpness, targets):
         [
             plots.row(
                 [
-                    plots.density(board, "The soft board"),
+                    plots.density(board, "The soft board", extent=3.0),
                     plots.curves(
                         dict(reversed(_cuts.items())),
                         "A cut along x₂ = 0.5",
@@ -197,7 +197,7 @@ def _(mo):
 def _(board, matched, plots):
     plots.row(
         [
-            plots.density(board, "The target, in x", large=True),
+            plots.density(board, "The target, in x", large=True, extent=3.0),
             plots.density(
                 board, "Its pullback, in z", through=matched, method="flow matching", large=True
             ),
@@ -292,6 +292,7 @@ def _(exact, mo, plots, right, scores, setting, sharpness, wrong):
             f"{_score.mass:.1%} on filled cells; checks {plots.verdict(_run.problems)}",
             board=True,
             large=True,
+            extent=3.0,
         )
         for _run, _score, _method, _title in [
             (right, right_score, "NeuTra", "NeuTra"),
@@ -402,7 +403,7 @@ def _(plots, scores, sharpness):
         return plots.strip(
             title,
             [
-                plots.thumbnail(run.draws, method, note)
+                plots.thumbnail(run.draws, method, note, extent=3.0)
                 for run, note in zip(runs, notes, strict=True)
             ],
         )
@@ -708,7 +709,8 @@ def _(
         for name, (_, x, run) in _methods.items()
     ]
     _pictures = [
-        plots.draws(x, method, name, board=True) for name, (method, x, _) in _methods.items()
+        plots.draws(x, method, name, board=True, extent=3.0)
+        for name, (method, x, _) in _methods.items()
     ]
     mo.vstack([plots.row(_pictures, least=140), plots.table(_rows, setting)])
     return (marks,)

@@ -9,11 +9,6 @@ from hypothesis import HealthCheck, settings
 _cache = tempfile.TemporaryDirectory(prefix="flowlib-tests-")
 os.environ["FLOWLIB_CACHE_DIR"] = _cache.name
 
-# Most tests are mostly compiling. These are flowlib's own options, here for JAX's other programs.
-if jax.__version_info__ <= (0, 10, 2):
-    quick = " --xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1"
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + quick
-
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -11,13 +11,13 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     ["runtime"],
     ["flows"],
-    ["models"],
+    ["models", "storage"],
     ["targets"],
     ["results"],
-    ["storage", "sampling", "scores"],
+    ["sampling", "scores"],
     ["fitting"],
     ["inference", "simulation", "trials"],
-    ["cache", "plots", "widgets"],
+    ["saving", "cache", "plots", "widgets"],
     ["export"],
     ["app", "__main__", "__init__"],
 ]

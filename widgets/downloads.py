@@ -9,7 +9,7 @@ from typing import Any
 import marimo as mo
 
 from flowlib.results.result import Result
-from flowlib.storage.saving import save
+from flowlib.saving import save
 from flowlib.widgets import choices
 from flowlib.widgets.host import exporting
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from flowlib.flows.base import Flow, check_flow
-from flowlib.inference.symmetry import Symmetry
+from flowlib.inference.continuation import symmetry_of
 from flowlib.plots import pairs
 from flowlib.plots.palette import INK, colour
 from flowlib.results.result import Result
@@ -68,20 +68,21 @@ def inference(result: Result, beside: Result, first: Sequence[str] = ()) -> Film
         layer = Layer(points, ours, "trails" if is_path else "dots", len(points))
         return Shot(title, [layer], captions, np.array([ends.min(0), ends.max(0)]), 4, is_path)
 
-    explored, rounds, shots = result.stages["explore"], result.stages["adapt"].rounds, []
-    if (paths := explored.searched.paths).size:
-        caption = f"{paths.shape[1]} of {explored.searched.climbs:,} climbs set out to find maxima."
+    searched, cooled = result.stages["explore"]["searched"], result.stages["explore"]["cooled"]
+    rounds, shots = result.stages["adapt"]["rounds"], []
+    if (paths := searched["paths"]).size:
+        caption = f"{paths.shape[1]} of {searched['climbs']:,} climbs set out to find maxima."
         shots.append(shot("Climbing", paths, [caption], True))
-    if explored.cooled is not None and explored.cooled.particles.size:
-        betas, particles = explored.cooled.betas, explored.cooled.particles
+    if cooled is not None and cooled["particles"].size:
+        betas, particles = cooled["betas"], cooled["particles"]
         captions = [f"Particles cool from the prior to the posterior: β = {b:.2g}." for b in betas]
         shots.append(shot("Cooling", _scattered(result, particles), captions, False))
     if rounds:
         captions = [
-            f"Draws of fit {number}, a flow whose jumps pass {own.jump_rate:.0%} of the time."
+            f"Draws of fit {number}, a flow whose jumps pass {own['jump_rate']:.0%} of the time."
             for number, own in enumerate(rounds, 1)
         ]
-        draws = _scattered(result, np.array([own.flow_draws for own in rounds]))
+        draws = _scattered(result, np.array([own["flow_draws"] for own in rounds]))
         shots.append(shot("Fitting", draws, captions, False))
     heaps = [Layer(chains[:, :DRAWS_SHOWN].swapaxes(0, 1), ours, "heap"), behind]
     trails = [heap._replace(style="trails", length=JUMPS_SHOWN) for heap in heaps]
@@ -114,7 +115,7 @@ def _sites(result: Result, x: np.ndarray) -> dict[str, np.ndarray]:
 
 def _scattered(result: Result, x: np.ndarray) -> np.ndarray:
     """Points of one symmetric copy, spread over all of them as the draws are."""
-    symmetry: Symmetry = result.sampler.found.symmetry  # type: ignore[attr-defined]
+    symmetry = symmetry_of(result)
     if symmetry.order == 1:
         return x
     with jax.enable_x64(True):

@@ -20,7 +20,7 @@ from numpyro.distributions import Distribution
 from flowlib.cache.values import record_fields
 from flowlib.fitting.sweep import starting_flows, sweep
 from flowlib.inference.driver import infer
-from flowlib.models.program import Program, shape_of
+from flowlib.models.program import Program
 from flowlib.results.result import Result
 from flowlib.runtime import precision
 from flowlib.simulation.truncation import Prior
@@ -93,6 +93,8 @@ class Key:
             return list(value.items())
         elif kind is Target:
             return _target_parts(value)
+        elif kind is Density and value.programs is not None:  # a user's function is its trace
+            return [value.programs, jax.tree.leaves(value.args), value.max_turns]
         elif isinstance(value, Distribution):
             return _prior_parts(value)
         elif kind is Program and not value.code.opaque:
@@ -119,18 +121,7 @@ def _target_parts(target: Target) -> list[Any]:
             posterior.programs,
             posterior.charts,
         ]
-    point, draw = shape_of([target.dim]), None
-    if target.sampler is not None:
-        sampler = Density(target.sampler, target.density.args)
-        draw = Program(lambda key: {"x": sampler.unguarded(key)}, jax.random.key(0))
-    with jax.enable_x64(True):  # in which samplers evaluate it, and no digit of its data is lost
-        wide = Program(lambda x: {"total": target.density.unguarded(x)}, shape_of([target.dim]))
-    return [
-        *described,
-        draw,
-        wide,
-        Program(lambda x: {"total": target.density.unguarded(x)}, point),
-    ]
+    return [*described, target.density, target.sampler]
 
 
 def _prior_parts(prior: Distribution) -> list[Any]:

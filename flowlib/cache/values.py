@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from flowlib.flows.parts import Part
+from flowlib.results import stored
 from flowlib.results.result import Result
-from flowlib.storage import results
 from flowlib.targets.base import Target
 
 
@@ -23,7 +23,7 @@ def encode(node: Any) -> Any:
         return jax.tree.map(np.asarray, node)
     if isinstance(node, Result):
         charts = {} if node.target.posterior is None else node.target.posterior.charts
-        return {"result": (results.to_tree(node), charts)}
+        return {"result": (stored.to_tree(node), charts)}
     if type(node) in (tuple, list):
         return type(node)(map(encode, node))
     if type(node) is dict:
@@ -40,7 +40,7 @@ def decode(node: Any, target: Target | None) -> Any:
         case tuple() | list():
             return type(node)(decode(item, target) for item in node)
         case {"result": (tree, charts)} if target is not None:
-            return results.from_tree(tree, target.in_charts(charts))
+            return stored.from_tree(tree).holding(target.in_charts(charts))
         case {"dict": items}:
             return dict(decode(items, target))
         case {"record": [module, name, fields]}:

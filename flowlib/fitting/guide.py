@@ -9,10 +9,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from numpy.typing import ArrayLike
 from numpyro import handlers
+from numpyro.distributions.transforms import Transform
+from numpyro.infer.autoguide import AutoContinuous
 
 from flowlib.flows import Affine, Chain, Flow, iaf
 from flowlib.flows.base import check_flow
@@ -22,13 +26,15 @@ from flowlib.models.errors import ModelError
 from flowlib.runtime import checks
 
 WEIGHTS = "auto_flow"  # the name of the guide's one `param` site
+QUANTILE_DRAWS = 10_000
 
 
-class AutoFlow:
+class AutoFlow(AutoContinuous):
     """A guide whose flow covers the model's unconstrained latents, by default an IAF.
 
     The coordinates are those of `Target.from_numpyro(model, ...)`, so a flow fitted to that
-    target is a ready starting point, and `get_flow(params)` suits `neutra`.
+    target is a ready starting point, and `get_flow(params)` suits `neutra`. NumPyro's
+    `NeuTraReparam` takes it too, on the models for which that class gives the right density.
 
         guide = flowlib.AutoFlow(model)
         params = SVI(model, guide, Adam(3e-3), Trace_ELBO(8)).run(key, 3000, y).params
@@ -38,20 +44,14 @@ class AutoFlow:
     def __init__(self, model: Callable[..., Any], flow: Flow | None = None) -> None:
         if not callable(model):
             raise TypeError(f"model must be a NumPyro model function; got {type(model).__name__}.")
-        self.model = model
+        super().__init__(model)
         self._flow = None if flow is None else check_flow(flow).for_training()
         self._first: tuple[sites.Run, sites.Layout] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
         run = functools.partial(self.model, *args, **kwargs)
         first_run, layout = self._first or self._prepare(run)
-        start, rest = eqx.partition(self._flow, trainable_mask(self._flow))
-        leaves, structure = jax.tree.flatten(start)
-        weights: Any = numpyro.param(WEIGHTS, [jnp.asarray(leaf) for leaf in leaves])
-        flow = eqx.combine(jax.tree.unflatten(structure, weights), rest)
-        x: Any = numpyro.sample(
-            "_auto_latent", flow.to_distribution(), infer={"is_auxiliary": True}
-        )
+        x: Any = numpyro.sample("_auto_latent", self._get_posterior(), infer={"is_auxiliary": True})
         messages, log_det = density.constrain(run if args or kwargs else first_run, layout, x)
         values: dict[str, Any] = {}
         for name, message in messages.items():
@@ -103,6 +103,70 @@ class AutoFlow:
             one = jax.vmap(one)
         return one(jax.random.split(checks.key(key), tuple(sample_shape)))
 
+    def median(self, params: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Array]:
+        """The median of each entry of each latent site. See `quantiles`."""
+        return self.quantiles(params, 0.5, *args, **kwargs)
+
+    def quantiles(
+        self, params: dict[str, Any], quantiles: ArrayLike, *args: Any, **kwargs: Any
+    ) -> dict[str, Array]:
+        """Quantiles of each entry of each latent site, shaped (len(quantiles), *site shape).
+
+        A flow has no closed form for them, so they are those of 10,000 draws, from a fixed key. The
+        other arguments are as for `sample_posterior`.
+        """
+        levels = np.asarray(checks.finite("quantiles", quantiles))
+        if ((levels < 0) | (levels > 1)).any():
+            raise ValueError("quantiles must lie between 0 and 1, such as [0.05, 0.95].")
+        key, shape = jax.random.key(0), (QUANTILE_DRAWS,)
+        draws = self.sample_posterior(key, params, *args, sample_shape=shape, **kwargs)
+        return {name: jnp.asarray(np.quantile(own, levels, axis=0)) for name, own in draws.items()}
+
+    def get_base_dist(self) -> dist.Distribution:
+        """The standard normal that the flow starts from."""
+        return dist.Normal(jnp.zeros(self._require_run()[1].dim), 1).to_event(1)
+
+    def get_transform(self, params: dict[str, Any]) -> Transform:
+        """The trained flow as a `Transform`, from that base to the unconstrained latents."""
+        return self.get_flow(params).to_transform()
+
+    # NumPyro's `NeuTraReparam` calls the next two methods, and reads `prototype_trace`.
+    def _unpack_latent(self, x: Array) -> dict[str, Array]:
+        layout = self._require_run()[1]
+        if (reason := _why_reparam_is_wrong(layout)) is not None:
+            raise ModelError(
+                f"NumPyro's NeuTraReparam would sample the wrong density, because {reason}. Use "
+                "flowlib.neutra(key, flowlib.Target.from_numpyro(model, args), "
+                "guide.get_flow(params)), which is the same method."
+            )
+        return layout.split(x)
+
+    def _unpack_and_constrain(self, x: Array, params: dict[str, Any]) -> dict[str, Array]:
+        run, layout = self._require_run()
+
+        def one(x: Array) -> dict[str, Array]:
+            messages = sites.trace(density.placed(run, layout.split(x), {}))
+            shown = layout.having("latent", "deterministic")
+            return {own.name: messages[own.name]["value"] for own in shown if own.name in messages}
+
+        found = jax.lax.map(one, jnp.reshape(x, (-1, layout.dim)))
+        return jax.tree.map(lambda rows: rows.reshape(x.shape[:-1] + rows.shape[1:]), found)
+
+    def _get_posterior(self) -> dist.Distribution:
+        """The flow, with its weights as a `param` site."""
+        start, rest = eqx.partition(self._flow, trainable_mask(self._flow))
+        leaves, structure = jax.tree.flatten(start)
+        weights: Any = numpyro.param(WEIGHTS, [jnp.asarray(leaf) for leaf in leaves])
+        return eqx.combine(jax.tree.unflatten(structure, weights), rest).to_distribution()
+
+    def _require_run(self) -> tuple[sites.Run, sites.Layout]:
+        if self._first is None:
+            raise ValueError(
+                "This guide has not yet run, so it does not know the model's sites. Train it with "
+                "SVI, or call guide.sample_posterior(key, params, *model_args) first."
+            )
+        return self._first
+
     def _trained(self, params: Any) -> Flow:
         if not isinstance(params, Mapping) or WEIGHTS not in params:
             raise ValueError("params does not hold this guide's weights. Pass SVI's .params.")
@@ -126,8 +190,36 @@ class AutoFlow:
         if self._flow is None:
             self._flow = _default(layout.dim)
         check_flow(self._flow, layout.dim, of="the model")
-        self._first = run, layout
+        self._first, self.latent_dim = (run, layout), layout.dim
+        latent = {"type": "sample", "is_observed": False}
+        self.prototype_trace = {
+            own.name: latent | {"name": own.name} for own in layout.having("latent")
+        }
         return self._first
+
+
+def _why_reparam_is_wrong(layout: sites.Layout) -> str | None:
+    """What about a model, if anything, NumPyro's `NeuTraReparam` mishandles.
+
+    It adds the flow's log-determinant to the first latent site's term, and adds each term as a
+    factor where that site stood. So a batch repeats the log-determinant, and a handler around the
+    site scales or masks a Jacobian along with the prior.
+    """
+    latents = layout.having("latent")
+    first = latents[0]
+    if (count := math.prod(first.shape[: len(first.shape) - first.event_dim])) > 1:
+        return (
+            f"it counts the flow's log-determinant once for each of the {count} entries of the "
+            f"first latent site, {first.name!r}"
+        )
+    if params := layout.having("param"):
+        return f"it ignores the trained value of the param site {params[0].name!r}"
+    for site in latents:
+        if site.scan:
+            return f"it does not reach site {site.name!r}, which is inside a scan"
+        if site.reweighted or site.prior == "masked":
+            return f"the scale or mask on site {site.name!r} would apply to its Jacobian too"
+    return None
 
 
 def _default(dim: int) -> Flow:

@@ -16,7 +16,7 @@ from flowlib.flows import Affine, Bounds, Chain, Flow, spline
 from flowlib.flows.base import check_flow, log_prob_point
 from flowlib.flows.mixture import Mixture
 from flowlib.flows.units import Warp, standardise
-from flowlib.runtime import checks
+from flowlib.runtime import checks, tables
 
 
 def fit_max_likelihood(
@@ -43,6 +43,9 @@ def fit_max_likelihood(
         flow = flowlib.fit_max_likelihood(key, draws, flows.spline(key, 2)).flow
     """
     rng = checks.generator(key)
+    known = None if flow is None else check_flow(flow).columns
+    if names := tables.columns_of_draws(samples):
+        samples = tables.in_order("samples", samples, known)
     draws = checks.samples("samples", samples)
     shares = _check_weights(weights, len(draws))
     draws, shares = draws[shares > 0], shares[shares > 0]
@@ -77,7 +80,8 @@ def fit_max_likelihood(
     scores = fit.validation_losses
     if scores is not None:
         scores = scores - np.average(log_det[held], weights=shares[held])
-    return loop.Fit(Chain([fit.flow.after_training(rng), *outer]), fit.losses + offset, scores)
+    fitted = Chain([fit.flow.after_training(rng), *outer], known or names)
+    return loop.Fit(fitted, fit.losses + offset, scores)
 
 
 class _Start(NamedTuple):

@@ -13,7 +13,7 @@ from flowlib.fitting.batches import Rows
 from flowlib.flows import Chain, ContinuousFlow, continuous
 from flowlib.flows.ode import MAX_DIM
 from flowlib.flows.units import standardise
-from flowlib.runtime import checks
+from flowlib.runtime import checks, tables
 
 EPSILON = 1e-6
 TIME_PRIOR = 1.5  # times are u^(1/(1 + this)), crowded toward t = 1, where the fine detail is
@@ -61,7 +61,8 @@ def fit_flow_matching(
         title="Flow matching",
         progress_bar=progress_bar,
     )
-    return dataclasses.replace(fit, flow=Chain([fit.flow.after_training(rng), *units]))
+    fitted = Chain([fit.flow.after_training(rng), *units], tables.columns_of_draws(samples))
+    return dataclasses.replace(fit, flow=fitted)
 
 
 @dataclasses.dataclass(frozen=True)

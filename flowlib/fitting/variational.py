@@ -11,6 +11,7 @@ from jax import Array
 from flowlib.fitting import loop
 from flowlib.flows import Affine, Chain, Flow, iaf
 from flowlib.flows.base import check_flow, normal_log_prob
+from flowlib.models import mistakes
 from flowlib.runtime import checks, compute
 from flowlib.targets.base import Target, check_target, pull
 from flowlib.targets.density import Density
@@ -47,16 +48,21 @@ def fit_variational(
     if flow is None:
         flow = Chain([iaf(checks.new_key(rng), dim), _units(rng, [*anneal, target][0])])
     flow = check_flow(flow, dim).for_training()
-    fit = loop.train(
-        checks.new_key(rng),
-        _ReverseKL(loop.batch("num_particles", num_particles, flow)),
-        flow,
-        [stage.density for stage in [*anneal, target]],
-        num_steps=num_steps,
-        learning_rate=learning_rate,
-        title="Variational fit",
-        progress_bar=progress_bar,
-    )
+    try:
+        fit = loop.train(
+            checks.new_key(rng),
+            _ReverseKL(loop.batch("num_particles", num_particles, flow)),
+            flow,
+            [stage.density for stage in [*anneal, target]],
+            num_steps=num_steps,
+            learning_rate=learning_rate,
+            title="Variational fit",
+            progress_bar=progress_bar,
+        )
+    except loop.TrainingDiverged as error:
+        if target.posterior is not None and (cause := mistakes.why_not_finite(target.posterior)):
+            raise loop.TrainingDiverged(f"Training diverged. {cause}") from error
+        raise
     return dataclasses.replace(fit, flow=fit.flow.after_training(rng))
 
 

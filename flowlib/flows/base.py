@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from flowlib.flows.parts import Part, trainable_mask
 from flowlib.flows.roots import value_and_jacobian
-from flowlib.runtime import checks, compute, precision
+from flowlib.runtime import checks, compute, precision, tables
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -70,6 +70,14 @@ class Flow(Part):
     def num_params(self) -> int:
         """How many numbers training can change."""
         return sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(self, trainable_mask(self))))
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of x's coordinates, if the flow was fitted to a table that had them.
+
+        A table that is passed as x is then read by these names.
+        """
+        return None
 
     def forward(self, z: ArrayLike) -> Array:
         """x = Φ(z)."""
@@ -136,6 +144,8 @@ class Flow(Part):
 
     def _map(self, function: Any, points: ArrayLike, *, inverse: bool, width: int = 1) -> Any:
         name = "x" if inverse else "z"
+        if inverse:
+            points = tables.in_order(name, points, self.columns)
         array = checks.points(name, points, self.dim)
         if function is not log_prob_point:  # which is −inf at infinity
             checks.finite(name, array)

@@ -9,19 +9,31 @@ import numpy as np
 from jax import Array
 
 from flowlib.flows.base import Flow, check_flow
+from flowlib.flows.parts import added
 from flowlib.runtime import checks
 
 
 class Chain(Flow):
-    """Flows applied in order: `Chain([f, g]).forward(z)` is g(f(z))."""
+    """Flows applied in order: `Chain([f, g]).forward(z)` is g(f(z)).
+
+    `names` are those of the coordinates of x. By default they are the last layer's, if it has any.
+    """
 
     layers: tuple[Flow, ...]
+    names: tuple[str, ...] | None = added(static=True)
 
-    def __init__(self, layers: Sequence[Flow]) -> None:
+    def __init__(self, layers: Sequence[Flow], names: Sequence[str] | None = None) -> None:
         if not isinstance(layers, Sequence) or not layers:
             raise ValueError("layers must be a list of one or more flows, as in Chain([f, g]).")
         dim = check_flow(layers[0]).dim
         self.layers = tuple(check_flow(layer, dim, of="the first layer") for layer in layers)
+        self.names = tuple(names) if names else self.layers[-1].columns
+        if self.names and (len(self.names) != dim or set(map(type, self.names)) != {str}):
+            raise ValueError(f"names must be {dim} strings, one for each coordinate.")
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        return self.names
 
     @property
     def dim(self) -> int:
@@ -47,13 +59,13 @@ class Chain(Flow):
             layer.require(inverse=inverse)
 
     def for_training(self) -> Flow:
-        return type(self)([layer.for_training() for layer in self.layers])
+        return type(self)([layer.for_training() for layer in self.layers], self.names)
 
     def after_training(self, rng: np.random.Generator) -> Flow:
-        return type(self)([layer.after_training(rng) for layer in self.layers])
+        return type(self)([layer.after_training(rng) for layer in self.layers], self.names)
 
     def check_loaded(self) -> None:
-        Chain(self.layers)
+        Chain(self.layers, self.names)
 
 
 class Invert(Flow):

@@ -39,9 +39,9 @@ def frozen() -> Any:
     return eqx.field(metadata={"frozen": True})
 
 
-def added() -> Any:
+def added(*, static: bool = False) -> Any:
     """Declare a frozen field that files of an earlier format lack. There it is None."""
-    return eqx.field(default=None, metadata={"frozen": True, "added": True})
+    return eqx.field(default=None, static=static, metadata={"frozen": not static, "added": True})
 
 
 def assemble(cls: Any, **fields: Any) -> Any:

@@ -148,7 +148,9 @@ def _with_crowd(
     )
     for index in range(settings.max_rounds):
         evaluator.meter.expect(10 * STEPS * len(now.x) + 8 * settings.num_draws)
-        now, history, record = settings.once(rng, _crowd_round, evaluator, found, now, history)
+        now, history, record = settings.once(
+            rng, _crowd_round, evaluator, found, now, history, settings.target_accept_prob
+        )
         rounds.append(record)
         # A flow that was fitted while the crowd was still on the move is no yardstick.
         is_gain = not index or not record.settled or _worth(now) > BETTER * _worth(best[-1])
@@ -171,7 +173,12 @@ def _worth(tuned: Tuned) -> float:
 
 
 def _crowd_round(
-    rng: np.random.Generator, evaluator: Evaluator, found: Exploration, old: Tuned, history: Any
+    rng: np.random.Generator,
+    evaluator: Evaluator,
+    found: Exploration,
+    old: Tuned,
+    history: Any,
+    accept: float,
 ) -> tuple[Tuned, np.ndarray, Round]:
     """Refit to the last round's `history`, if there was one, and move the crowd."""
     proposal = old.proposal
@@ -185,6 +192,7 @@ def _crowd_round(
         max_leapfrogs=4 if old.jump_rate > USEFUL_JUMPS else 8 if history is None else 32,
         heavy_share=moving.HEAVY_SHARE,
         short_share=moving.SHORT_SHARE,
+        target_accept=accept,
         adapt=True,
     )
     moved = moving.move(
@@ -214,7 +222,7 @@ def _with_chains(
     history, finished = None, False
     for index in range(settings.max_rounds):
         now, history, record = settings.once(
-            rng, _window, evaluator, found, best[-1], history, index
+            rng, _window, evaluator, found, best[-1], history, index, settings.target_accept_prob
         )
         best.append(now)
         rounds.append(record)
@@ -224,17 +232,21 @@ def _with_chains(
         if finished and index + 1 >= LEAST_WINDOWS:
             break
 
-    now, record = settings.once(rng, _last_window, evaluator, found, best[-1])
+    now, record = settings.once(
+        rng, _last_window, evaluator, found, best[-1], settings.target_accept_prob
+    )
     best.append(now)
     rounds.append(record)
     return finished
 
 
 def _last_window(
-    rng: np.random.Generator, evaluator: Evaluator, found: Exploration, old: Tuned
+    rng: np.random.Generator, evaluator: Evaluator, found: Exploration, old: Tuned, accept: float
 ) -> tuple[Tuned, Round]:
     """Tune the step size to the final flow."""
-    moves = Moves(jumps=1, swaps=int(len(old.proposal.weights) > 1), adapt=True)
+    moves = Moves(
+        jumps=1, swaps=int(len(old.proposal.weights) > 1), target_accept=accept, adapt=True
+    )
     region = old.region(found.symmetry)
     moved = moving.move(
         rng, evaluator, region, old.proposal, moves, old.step_size, old.x, LAST_WINDOW
@@ -256,11 +268,17 @@ def _window(
     old: Tuned,
     history: Any,
     index: int,
+    accept: float,
 ) -> tuple[Tuned, Any, Round]:
     """Move the chains, and refit to this window and, if they have settled, to the one before."""
     steps, longest = WINDOWS[min(index, len(WINDOWS) - 1)]
     # With several modes each chain keeps to its own, so that all of them are fitted.
-    moves = Moves(jumps=int(len(old.proposal.weights) == 1), max_leapfrogs=longest, adapt=True)
+    moves = Moves(
+        jumps=int(len(old.proposal.weights) == 1),
+        max_leapfrogs=longest,
+        target_accept=accept,
+        adapt=True,
+    )
     region = old.region(found.symmetry)
     moved = moving.move(rng, evaluator, region, old.proposal, moves, old.step_size, old.x, steps)
     slopes = evaluator.gradients(np.concatenate(moved.x))[1].reshape(moved.x.shape)

@@ -4,14 +4,16 @@ Every problem that is particular to `infer` is made here, from the draws and the
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
 from flowlib.inference import maxima
+from flowlib.inference.adaptation import Tuned
 from flowlib.inference.exploration import Exploration
-from flowlib.inference.sampling import Chains, Drawn
+from flowlib.inference.maxima import Maximum
+from flowlib.inference.sampling import Drawn
 from flowlib.inference.search import CONFIRMED
 from flowlib.results.problems import Problem
 from flowlib.results.statistics import LEAST_DRAWS, mean_ess
@@ -33,25 +35,52 @@ MOST_UNDEFINED = 0.02  # the share of the prior in which the density may be NaN 
 # The share of the flow's proposals at which it may be NaN for any reason. Some have heavy tails,
 # and land where a right model's solver fails.
 MOST_FAILED = 0.05
+# The problems that `of_draws` finds. More draws can cure them, so `extend` looks for them again.
+OF_DRAWS = "missed_mode", "lost_mass", "unsettled", "divergences"
 
 
-def diagnose(
+class Landmarks(NamedTuple):
+    """What the stages before sampling saw of the posterior, to compare the draws with."""
+
+    maxima: tuple[Maximum, ...]
+    log_evidence: float
+    """Tempering's rough estimate, or −inf."""
+    particles: np.ndarray | None
+    """Where the particles of the warm-up ended, if it had any."""
+
+
+def of_search(
     target: Target,
     found: Exploration,
-    chains: Chains,
-    drawn: Drawn,
-    evidence: tuple[float, float],
+    tuned: Tuned,
     stages: Mapping[str, Any],
+    proposed: np.ndarray,
+    log_evidence: float,
+) -> list[Problem]:
+    """The reasons to doubt the search and the density itself, which no more draws would remove.
+
+    `proposed` holds the log weights of the flow's proposals.
+    """
+    return [
+        *_budget(stages),
+        *_undefined(target, stages["explore"].undefined, proposed),
+        *_search(found, stages["explore"], tuned, log_evidence),
+    ]
+
+
+def of_draws(
+    target: Target,
+    landmarks: Landmarks,
+    drawn: Drawn,
+    proposed: np.ndarray,
+    evidence: tuple[float, float],
 ) -> list[Problem]:
     """`evidence` is the log evidence and its error, whether or not the prior is proper."""
     return [
-        *_budget(stages),
-        *_undefined(target, stages["explore"].undefined, chains.proposed),
-        *_search(found, stages["explore"], chains, evidence[0]),
-        *_missed_modes(found, drawn.x, *evidence),
-        *_lost_mass(found, *evidence),
-        *_unsettled(target, found, chains, drawn.x, stages["adapt"]),
-        *findings.divergences(drawn.stats, chains.proposed, _remedy_for_divergences(target, drawn)),
+        *_missed_modes(landmarks, drawn.x, *evidence),
+        *_lost_mass(landmarks, *evidence),
+        *_unsettled(target, landmarks.particles, drawn.x),
+        *findings.divergences(drawn.stats, proposed, _remedy_for_divergences(target, drawn)),
     ]
 
 
@@ -100,16 +129,12 @@ def _undefined(target: Target, prior: tuple[str, float], proposed: np.ndarray) -
 
 
 def _search(
-    found: Exploration, explored: Any, chains: Chains, log_evidence: float
+    found: Exploration, explored: Any, tuned: Tuned, log_evidence: float
 ) -> Iterator[Problem]:
     searched, reason = explored.searched, ""
     # Tempering that accounts for the evidence has met the heaviest mode too.
     confirmations = int(found.log_evidence > log_evidence - LOST) + sum(searched.times_found[:1])
-    if (
-        searched.overflowed
-        and chains.tuned.jump_rate < SWAMPED_JUMPS
-        and len(chains.tuned.proposal.weights) > 2
-    ):
+    if searched.overflowed and tuned.jump_rate < SWAMPED_JUMPS and len(tuned.proposal.weights) > 2:
         reason = "There are more separate modes than the flow can hold"
     elif not found.maxima or not searched.several:
         return
@@ -128,7 +153,7 @@ def _search(
 
 
 def _missed_modes(
-    found: Exploration, x: np.ndarray, log_evidence: float, error: float
+    found: Landmarks, x: np.ndarray, log_evidence: float, error: float
 ) -> Iterator[Problem]:
     rows = np.concatenate(x[:, :: -(-x.shape[1] // COMPARED_DRAWS)])
     total = max(log_evidence if error < 1 else -np.inf, maxima.total_log_mass(found.maxima))
@@ -144,7 +169,7 @@ def _missed_modes(
         yield Problem("missed_mode", message)
 
 
-def _lost_mass(found: Exploration, log_evidence: float, error: float) -> Iterator[Problem]:
+def _lost_mass(found: Landmarks, log_evidence: float, error: float) -> Iterator[Problem]:
     if (surplus := found.log_evidence - log_evidence - 3 * error) > LOST:
         message = (
             f"Tempering found e^{surplus:.0f} times more mass than the draws account for, so a "
@@ -153,12 +178,10 @@ def _lost_mass(found: Exploration, log_evidence: float, error: float) -> Iterato
         yield Problem("lost_mass", message)
 
 
-def _unsettled(
-    target: Target, found: Exploration, chains: Chains, x: np.ndarray, adapted: Any
-) -> Iterator[Problem]:
-    if not chains.tuned.in_crowd or not adapted.rounds or x.shape[1] < LEAST_DRAWS:
+def _unsettled(target: Target, particles: np.ndarray | None, x: np.ndarray) -> Iterator[Problem]:
+    if particles is None or x.shape[1] < LEAST_DRAWS:
         return
-    scores = disagreement(x[:, :: max(1, x.shape[1] // COMPARED_DRAWS)], chains.tuned.x)
+    scores = disagreement(x[:, :: max(1, x.shape[1] // COMPARED_DRAWS)], particles)
     if scores.max() > -ndtri(FALSE_ALARMS / (2 * len(LEVELS) * len(scores))):
         message = (
             f"The chains and the warm-up's particles disagree on "
@@ -191,7 +214,7 @@ def _remedy_for_divergences(target: Target, drawn: Drawn) -> str:
     axis = int(np.nan_to_num(np.abs(lean)).argmax())
     side = "high" if lean[axis] > 0 else "low"
     return (
-        f"They lie mostly where {target.coordinate_names[axis]} is {side}. If it is a scale, give "
-        "it a prior that keeps it from there; if the density has a hard edge there, make that a "
-        "constraint of the site."
+        f"They lie mostly where {target.coordinate_names[axis]} is {side}. Raise "
+        "target_accept_prob. If it is a scale, give it a prior that keeps it from there; if the "
+        "density has a hard edge there, make that a constraint of the site."
     )

@@ -86,7 +86,7 @@ class _Found(Part):
 def explore(key: Array, target: Target, settings: Settings) -> tuple[Exploration, Explored]:
     """Choose coordinates, search for maxima, and temper as much as what was found calls for."""
     rng, meter = checks.generator(key), settings.meter
-    with meter.stage("reading the model", 1):
+    with meter.stage("reading the model", np.inf):
         prepared = settings.once(rng, preparation.prepare, target, meter)
     target = target.in_charts(prepared.charts).with_max_turns(prepared.max_turns)
     evaluator = Evaluator.of(target, meter, cost=prepared.cost)
@@ -104,7 +104,7 @@ def explore(key: Array, target: Target, settings: Settings) -> tuple[Exploration
     )
     if count and found.particles is None:
         with meter.stage("tempering", TEMPERING_SHARE):
-            state, cooled = settings.once(rng, _temper, target, state, count, meter)
+            state, cooled = settings.once(rng, _temper, target, state, count, settings)
     elif not count:
         state = dataclasses.replace(state, particles=None)
     cut_short = found.record.out_of_budget or (cooled is not None and cooled.ran_out)
@@ -123,9 +123,11 @@ def _search(
     charts: Mapping[str, Any] = {} if target.posterior is None else target.posterior.charts
     symmetry, found = Symmetry.none(0), []
     if target.dim > MAX_TEMPERED:
-        starts, record = scouting.scout(rng, evaluator, reference, effort, anchor, given.points)
+        starts, record = scouting.scout(
+            rng, evaluator, reference, effort, anchor, given.points, settings
+        )
     else:
-        search = Search(rng, evaluator, reference, effort)
+        search = Search(rng, evaluator, reference, effort, settings)
         record = search.run(given.points, vouched=given.vouched)
         symmetry, found = search.symmetry, search.weighty
         starts = scouting.diffuse_starts(rng, evaluator, reference, anchor)
@@ -168,14 +170,17 @@ def _crowd(state: Exploration, searched: Searched, effort: Effort, dim: int) -> 
 
 
 def _temper(
-    rng: np.random.Generator, target: Target, state: Exploration, count: int, meter: Meter
+    rng: np.random.Generator, target: Target, state: Exploration, count: int, settings: Settings
 ) -> tuple[Exploration, Cooled]:
+    meter = settings.meter
     meter.expect(300 * count + meter.expected - meter.spent)
     state = dataclasses.replace(state, reference=_over_maxima(state.reference, state.maxima))
     evaluator = state.evaluator(target, meter)
     if not state.maxima or state.maxima[0].efficiency < NORMAL:
         moving.start_compiling(evaluator, state.symmetry, curved=True)
-    particles, cooled = tempering.temper(rng, evaluator, state.reference, state.symmetry, count)
+    particles, cooled = tempering.temper(
+        rng, evaluator, state.reference, state.symmetry, count, settings
+    )
     if particles is not None:
         history, step_size = particles
     elif state.maxima:  # the maxima alone must do, which the next stage sees from the evidence

@@ -52,7 +52,7 @@ class Fitted(Part):
 def fit(key: Array, target: Target, found: Exploration, settings: Settings) -> tuple[Start, Fitted]:
     """A first flow: by regression on a crowd and on the maxima, or a linear one for chains."""
     evaluator, before = found.evaluator(target, settings.meter), settings.meter.spent
-    with settings.meter.stage("fitting a flow", 1):
+    with settings.meter.stage("fitting a flow", np.inf):
         first = _for_chains if found.particles is None else _for_crowd
         start, misfit, starved = settings.once(checks.generator(key), first, evaluator, found)
     components = len(start.proposal.weights)

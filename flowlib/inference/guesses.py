@@ -7,6 +7,7 @@ import numpy as np
 
 from flowlib.inference.climbing import climb
 from flowlib.inference.evaluation import Evaluator
+from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.reference import Reference
 from flowlib.inference.search import draw_pool
 from flowlib.inference.symmetry import from_values, to_values
@@ -65,8 +66,11 @@ def read(
     draws = _points(rng, evaluator, reference, sites)
     if init.method != "infer" or init.problems or len(sites) < len(_shapes(evaluator.target)):
         return Guesses(points, draws, False)
-    ends = climb(evaluator.gradients, points, np.broadcast_to(0.01 * draws.std(0), points.shape))
-    gains = ends.height - evaluator.values(points)
+    try:
+        steps = np.broadcast_to(0.01 * draws.std(0), points.shape)
+        gains = climb(evaluator.gradients, points, steps).height - evaluator.values(points)
+    except OutOfBudget:
+        return Guesses(points, draws, False)
     return Guesses(points, draws, bool(np.median(gains) < evaluator.target.dim + CHANGED))
 
 

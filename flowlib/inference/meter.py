@@ -25,7 +25,10 @@ class Meter:
 
     @contextlib.contextmanager
     def stage(self, doing: str, share: float) -> Iterator[None]:
-        """A stage that may go on until this share of the whole budget has been spent."""
+        """A stage that may go on until this share of the whole budget has been spent.
+
+        The share is infinite for a short stage without which there would be no result.
+        """
         self.doing, self.ceiling = doing, share * self.limit
         try:
             yield

@@ -1,5 +1,6 @@
 """Before any search: check the model against NumPyro, bound its loops, and choose coordinates."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -15,7 +16,7 @@ from flowlib.inference.search import draw_pool
 from flowlib.models import guards, mistakes
 from flowlib.models.charts import Conditional
 from flowlib.runtime import jaxprs
-from flowlib.targets.base import Target, nowhere_finite
+from flowlib.targets.base import Target, check_start, nowhere_finite
 
 TRIED, CHECKED = 16, 6  # points that are tried, and finite ones at which the model is checked
 WIDER_TRIES = (10, 100, 1e4, 0.1)  # scales, for a density that is finite at none of those
@@ -25,7 +26,7 @@ FEWEST_TURNS, HEADROOM = (
 )  # a loop may take this many times the turns that it was seen to need
 PRIOR_DRAWS = 32, 512  # the fewest and the most at which NaN is looked for
 PRIOR_WORK = 2e8  # multiplications that this may take
-CENTRING_SHARE = 0.15  # of a budget
+ANGLES_SHARE, CENTRING_SHARE = 0.1, 0.15  # of a budget, by the end of each
 
 
 class Prepared(Part):
@@ -48,11 +49,14 @@ def prepare(rng: np.random.Generator, target: Target, meter: Meter) -> Prepared:
         return Prepared({}, evaluator.max_turns, evaluator.cost, None, ("", 0.0))
     if charts and not _agrees(evaluator, x):
         evaluator, x = _usable(rng, target.in_charts(charts := {}), meter)
-    assert evaluator.target.posterior is not None
-    mistakes.check_meaning(evaluator.target.posterior, x, evaluator.values(x))
+    check_start(evaluator.target, x, evaluator.values(x))
     undefined = _undefined(rng, evaluator)
 
-    if more := coordinates.unused_entries(evaluator, x) | coordinates.circles(evaluator, x):
+    more = coordinates.unused_entries(evaluator, x)
+    # Angles can be sampled without their own coordinates, only less well.
+    with contextlib.suppress(OutOfBudget), meter.stage("choosing coordinates", ANGLES_SHARE):
+        more |= coordinates.circles(evaluator, x)
+    if more:
         other, points = _usable(rng, evaluator.target.in_charts(charts | more), meter)
         if _agrees(other, points):
             evaluator, x, charts = other, points, charts | more
@@ -94,7 +98,7 @@ def _usable(rng: np.random.Generator, target: Target, meter: Meter) -> tuple[Eva
             return evaluator, finite[:CHECKED]
         count = np.clip(PRIOR_WORK // evaluator.cost, *PRIOR_DRAWS).astype(int)
         x = draw_pool(rng, evaluator, reference, count) * (scale or 1)
-    raise nowhere_finite(target, tried)
+    raise nowhere_finite(target)
 
 
 def _agrees(evaluator: Evaluator, x: np.ndarray) -> bool:

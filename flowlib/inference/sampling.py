@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.parts import Part
 from flowlib.inference import moving
 from flowlib.inference.adaptation import NEGLECTED, USEFUL_JUMPS, USELESS_JUMPS, Tuned
@@ -15,6 +16,7 @@ from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.exploration import Exploration
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.settings import Settings
+from flowlib.inference.symmetry import Symmetry
 from flowlib.results.problems import MIN_ESS, r_hat_limit
 from flowlib.results.statistics import LEAST_DRAWS, convergence
 from flowlib.runtime import checks
@@ -49,7 +51,11 @@ MOST_JUDGED = 4000  # draws of each chain
 class Chains(Part):
     """Where the chains are, and how they move."""
 
-    tuned: Tuned
+    proposal: Proposal
+    step_size: float
+    symmetry: Symmetry
+    confined: bool
+    """Whether the chains keep to one symmetric copy. If not, their draws are moved into it."""
     moves: Moves
     x: Any
     thinning: int
@@ -85,10 +91,19 @@ def sample(
     rng, meter, wanted = checks.generator(key), settings.meter, settings.num_samples
     evaluator, before = found.evaluator(target, meter), meter.spent
     starts = tuned.far_apart(rng, settings.num_chains)
-    state = Chains(tuned, choose_moves(tuned, found), starts, 1, np.zeros(0))
+    state = Chains(
+        proposal=tuned.proposal,
+        step_size=tuned.step_size,
+        symmetry=found.symmetry,
+        confined=tuned.confined,
+        moves=choose_moves(tuned, found),
+        x=starts,
+        thinning=1,
+        proposed=np.zeros(0),
+    )
     with meter.stage("sampling", 1):
-        state, drawn, halvings = _first_block(rng, evaluator, found, state, settings)
-        state, drawn = draw(rng, evaluator, found, state, drawn, wanted, settings)
+        state, drawn, halvings = _first_block(rng, evaluator, state, settings)
+        state, drawn = draw(rng, evaluator, state, drawn, wanted, settings)
         last_ess = 0.0
         while drawn.x.shape[1] == wanted >= LEAST_DRAWS:
             spent = meter.spent - before
@@ -97,7 +112,7 @@ def sample(
             if not is_affordable or ess < HOPELESS * last_ess:
                 break
             meter.expect(spent)
-            state, drawn = draw(rng, evaluator, found, state, drawn, 2 * wanted, settings)
+            state, drawn = draw(rng, evaluator, state, drawn, 2 * wanted, settings)
             if drawn.x.shape[1] < 2 * wanted:
                 drawn = jax.tree.map(lambda array: array[:, :wanted], drawn)
                 break
@@ -126,7 +141,6 @@ def choose_moves(tuned: Tuned, found: Exploration) -> Moves:
 def draw(
     rng: np.random.Generator,
     evaluator: Evaluator,
-    found: Exploration,
     state: Chains,
     drawn: Drawn | None,
     total: int,
@@ -144,7 +158,7 @@ def draw(
         if not size and have:
             break
         before, size = evaluator.meter.spent, max(size, 1)
-        state, x, stats = settings.once(rng, _block, evaluator, found, state, size)
+        state, x, stats = settings.once(rng, _block, evaluator, state, size)
         parts.append(Drawn(x, stats))
         have += x.shape[1]
         evaluator.meter.expect((evaluator.meter.spent - before) / x.shape[1] * (total - have))
@@ -154,20 +168,15 @@ def draw(
 def _affordable(evaluator: Evaluator, state: Chains, size: int) -> int:
     """How many of these draws the budget certainly has room for, with trees of the usual size."""
     moves = state.moves
-    each = (
-        moves.jumps
-        + moves.swaps
-        + 1
-        + min(moves.max_leapfrogs, 4 * math.pi / state.tuned.step_size)
-    )
+    each = moves.jumps + moves.swaps + 1 + min(moves.max_leapfrogs, 4 * math.pi / state.step_size)
     return int(min(size, evaluator.meter.left / (each * len(state.x) * state.thinning)))
 
 
 def _block(
-    rng: np.random.Generator, evaluator: Evaluator, found: Exploration, state: Chains, size: int
+    rng: np.random.Generator, evaluator: Evaluator, state: Chains, size: int
 ) -> tuple[Chains, np.ndarray, dict[str, np.ndarray]]:
-    proposal, step_size = state.tuned.proposal, state.tuned.step_size
-    region = state.tuned.region(found.symmetry)
+    proposal, step_size = state.proposal, state.step_size
+    region = state.symmetry if state.confined else Symmetry.none(0)
     try:
         moved = moving.move(
             rng, evaluator, region, proposal, state.moves, step_size, state.x,
@@ -182,23 +191,20 @@ def _block(
     proposed = np.append(state.proposed, moved.info.proposed)[:MOST_PROPOSED]
     state = dataclasses.replace(state, x=moved.x[:, -1], proposed=proposed)
     x = drawn.x
-    if not state.tuned.confined:
-        x = found.symmetry.fold(evaluator.target, np.concatenate(x)).reshape(x.shape)
+    if not state.confined:
+        x = state.symmetry.fold(evaluator.target, np.concatenate(x)).reshape(x.shape)
     return state, x, drawn.stats | {"component": components}
 
 
 def _first_block(
     rng: np.random.Generator,
     evaluator: Evaluator,
-    found: Exploration,
     state: Chains,
     settings: Settings,
 ) -> tuple[Chains, Drawn, int]:
     """The first draws. While their trees diverge they count as warm-up, and steps are halved."""
     for halvings in range(MOST_HALVINGS + 1):
-        state, drawn = draw(
-            rng, evaluator, found, state, None, min(BLOCK, settings.num_samples), settings
-        )
+        state, drawn = draw(rng, evaluator, state, None, min(BLOCK, settings.num_samples), settings)
         is_rough = findings.divergences(drawn.stats, state.proposed)
         if (
             not is_rough
@@ -206,9 +212,10 @@ def _first_block(
             or evaluator.meter.left < evaluator.meter.spent
         ):
             break
-        tuned = dataclasses.replace(state.tuned, step_size=state.tuned.step_size / 2)
         moves = dataclasses.replace(state.moves, tree_period=1, max_leapfrogs=2**moving.DEPTH)
-        state = dataclasses.replace(state, tuned=tuned, moves=moves, proposed=np.zeros(0))
+        state = dataclasses.replace(
+            state, step_size=state.step_size / 2, moves=moves, proposed=np.zeros(0)
+        )
     return state, drawn, halvings
 
 

@@ -14,7 +14,7 @@ from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.reference import Reference
 from flowlib.inference.search import Searched, draw_pool, first_steps
-from flowlib.inference.settings import Effort
+from flowlib.inference.settings import Effort, Settings
 
 CLIMBS, ITERATIONS = 8, 80
 POOL = 128
@@ -32,15 +32,16 @@ def scout(
     effort: Effort,
     anchor: Any,
     guesses: np.ndarray,
+    settings: Settings,
 ) -> tuple[np.ndarray, Searched]:
     """Points for chains to start from."""
-    starts = diffuse_starts(rng, evaluator, reference, anchor)
+    starts = settings.part(rng, diffuse_starts, evaluator, reference, anchor)
     pool, dim = draw_pool(rng, evaluator, reference, POOL), evaluator.target.dim
     tried = np.concatenate([guesses[:CLIMBS], starts[: CLIMBS // 2], pool[: CLIMBS // 2]])
     count = int(min(effort.screened, NUMBERS_SCREENED // dim))
     candidates, times, ran_out = np.zeros((0, dim)), np.zeros(0, int), False
     try:
-        on_lines, _ = screening.along_lines(rng, evaluator, starts[0], pool, count)
+        on_lines, _ = settings.part(rng, screening.along_lines, evaluator, starts[0], pool, count)
         tried = np.concatenate([tried, on_lines[:MOST_CANDIDATES]])
         steps = first_steps(rng, tried, pool, local=True)
         ends = climb(evaluator.gradients, tried, steps, iterations=ITERATIONS)

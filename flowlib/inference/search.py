@@ -6,6 +6,7 @@ maximum.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.maxima import Maximum
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.reference import Reference
-from flowlib.inference.settings import Effort
+from flowlib.inference.settings import Effort, Settings
 from flowlib.inference.symmetry import Symmetry
 from flowlib.targets.base import Target
 
@@ -66,15 +67,23 @@ class Search:
     """The maxima found so far. A search is one start and all that follows from it."""
 
     def __init__(
-        self, rng: np.random.Generator, evaluator: Evaluator, reference: Reference, effort: Effort
+        self,
+        rng: np.random.Generator,
+        evaluator: Evaluator,
+        reference: Reference,
+        effort: Effort,
+        settings: Settings,
     ) -> None:
         self.rng, self.evaluator, self.reference, self.effort = rng, evaluator, reference, effort
         self.target = evaluator.target
+        self.part = functools.partial(settings.part, rng)
+        """Runs `step(rng, *args)`, or reads its result from the checkpoint."""
         self.pool = draw_pool(rng, evaluator, reference, POOL)
         self.symmetry = Symmetry.none(0)
         self.maxima: list[Maximum] = []
         self.finders: list[set[int]] = []  # for each maximum, the searches that met it
         self.ends: list[tuple[Ends, np.ndarray]] = []  # of converged climbs, and their searches
+        self.paths = np.array([[]])
         self.searches = self.climbs = self.screened = 0
         self.overflowed, self.least_evidence = False, -np.inf
 
@@ -84,14 +93,13 @@ class Search:
         If an earlier result has `vouched` for the guesses, they count as confirmed.
         """
         meter, waves = self.evaluator.meter, 0
-        path: list[Any] = []
         ran_out = out_of_budget = False
         start = meter.spent
         try:
             self.least_evidence = self._evidence_near_origin()
             for _ in range(CONFIRMED if vouched else 1):
                 self._climb(guesses, local=True)
-            self._climb(self._scattered(self.effort.climbs), path=path)
+            self._climb(self._scattered(self.effort.climbs), is_first=True)
             self._screen(1)
             news = not vouched
             while self.several and not self._is_done(news, meter.spent - start, vouched):
@@ -101,8 +109,6 @@ class Search:
                 news, waves = self._wave(2**waves), waves + 1
         except OutOfBudget:
             ran_out = out_of_budget = True
-        steps = np.unique(np.geomspace(1, max(len(path), 1), PICTURED_STEPS).astype(int)) - 1
-        paths = np.array([path[step][:PICTURED_CLIMBS] for step in steps] if path else [[]])
         times = np.array([self.times_found(maximum) for maximum in self.weighty], int)
         return Searched(
             self.climbs,
@@ -113,7 +119,7 @@ class Search:
             self.overflowed,
             ran_out,
             out_of_budget,
-            paths,
+            self.paths,
         )
 
     @property
@@ -170,13 +176,13 @@ class Search:
         self.screened += count
         # A maximum that has been met only once or twice is left to be a surprise again.
         known = [own for own in found if self.times_found(own) >= CONFIRMED] or found
-        starts = screening.surprises(
-            self.rng, self.evaluator, known, self.reference, self.pool, 3 * count // 4
+        starts = self.part(
+            screening.surprises, self.evaluator, known, self.reference, self.pool, 3 * count // 4
         )
         self._climb(starts, local=True)
         # Lines through one maximum would meet the same others every time, so all count as one.
         top = found[self.rng.integers(len(found))].x
-        starts, _ = screening.along_lines(self.rng, self.evaluator, top, self.pool, count // 4)
+        starts, _ = self.part(screening.along_lines, self.evaluator, top, self.pool, count // 4)
         self._climb(starts, np.full(len(starts), -1), local=True)
 
     def _hop(self, ends: Ends, searches: np.ndarray, size: int) -> None:
@@ -187,7 +193,9 @@ class Search:
             if not len(going):
                 return
             pool = draw_pool(self.rng, self.evaluator, self.reference, min(count, 8 * POOL))
-            starts = [screening.redrawn(self.rng, self.evaluator, x[i], pool, count) for i in going]
+            starts = [
+                self.part(screening.redrawn, self.evaluator, x[i], pool, count) for i in going
+            ]
             self.screened += count * len(going)
             owners = np.repeat(going, [len(own) for own in starts])
             found, _ = self._climb(np.concatenate(starts), searches[owners], local=True)
@@ -201,7 +209,12 @@ class Search:
         return scattered(self.rng, self.evaluator, self.reference, n)
 
     def _climb(
-        self, starts: np.ndarray, searches: Any = None, *, local: bool = False, path: Any = None
+        self,
+        starts: np.ndarray,
+        searches: Any = None,
+        *,
+        local: bool = False,
+        is_first: bool = False,
     ) -> tuple[Ends, np.ndarray]:
         """Climb from these points, each a new search unless `searches` says whose they are."""
         if searches is None:
@@ -210,16 +223,28 @@ class Search:
                 self.searches + len(starts),
             )
         self.climbs += len(starts)
-        steps = first_steps(self.rng, starts, self.pool, local=local)
-        ends = climb(self.evaluator.gradients, starts, steps, path=path)
-        if path is not None and not ends.converged.any():
+        arrays, paths = self.part(self._optimise, starts, local, is_first)
+        ends = Ends(*arrays)
+        if is_first:
+            self.paths = paths
+        self.ends.append((ends.take(ends.converged), searches[ends.converged]))
+        self._examine(*self.ends[-1])
+        return ends, searches
+
+    def _optimise(
+        self, rng: np.random.Generator, starts: np.ndarray, local: bool, is_first: bool
+    ) -> tuple[Ends, np.ndarray]:
+        """Where the climbs end; and for the first ones, a few of their paths."""
+        path: list[np.ndarray] = []
+        steps = first_steps(rng, starts, self.pool, local=local)
+        ends = climb(self.evaluator.gradients, starts, steps, path=path if is_first else None)
+        if is_first and not ends.converged.any():
             ends.converged[ends.height.argmax()] = np.isfinite(ends.height.max())  # it may be close
         ends.converged[ends.converged] &= ~maxima.is_noise(
             self.evaluator, *ends.take(ends.converged)[:2]
         )
-        self.ends.append((ends.take(ends.converged), searches[ends.converged]))
-        self._examine(*self.ends[-1])
-        return ends, searches
+        shown = np.unique(np.geomspace(1, max(len(path), 1), PICTURED_STEPS).astype(int)) - 1
+        return ends, np.array([path[step][:PICTURED_CLIMBS] for step in shown] if path else [[]])
 
     def _examine(self, ends: Ends, searches: np.ndarray) -> None:
         """Credit each end to the maximum that it is at, measuring any new one that could matter."""
@@ -237,8 +262,8 @@ class Search:
                 self.overflowed |= bool(ends.height[left[0]] > lowest - 1)
                 return
             first, left = left[0], left[1:]
-            new = maxima.measure(
-                self.rng, self.evaluator, x[first], ends.height[first], ends.scale[first]
+            new = self.part(
+                maxima.measure, self.evaluator, x[first], ends.height[first], ends.scale[first]
             )
             # If measuring took it much higher, it may have come to a maximum that is known.
             if new is None or (found and new.height > ends.height[first] + 0.5):
@@ -256,7 +281,7 @@ class Search:
         ends = Ends(*map(np.concatenate, zip(*(own for own, _ in self.ends), strict=True)))
         if not self.weighty:
             return False
-        found = symmetry.find(self.evaluator, self.weighty[0], ends, self.pool)
+        found = self.part(lambda _: symmetry.find(self.evaluator, self.weighty[0], ends, self.pool))
         if found.same_as(self.symmetry):
             return False
         is_larger = found.order > self.symmetry.order

@@ -4,14 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
-from flowlib.inference.meter import Meter
+from flowlib.inference.meter import Meter, OutOfBudget
 from flowlib.storage.checkpoints import Journal
 
 T = TypeVar("T")
 
 USUAL_PARTICLES = 512
+USUAL_ACCEPTANCE = 0.8
 LEAST_BUDGET = 5000  # gradients
 CHEAP = 3000.0  # multiplications in a density, up to which the search has its full size
 LEAST_SHARE = 1 / 8  # of that size, for the costliest models
@@ -35,6 +37,7 @@ class Settings:
     num_samples: int = 1000
     num_particles: int = USUAL_PARTICLES
     max_rounds: int = 8
+    target_accept_prob: float = USUAL_ACCEPTANCE
     init: Any = None
     meter: Meter = dataclasses.field(default_factory=Meter)
     journal: Journal = dataclasses.field(default_factory=Journal)
@@ -53,9 +56,26 @@ class Settings:
 
         Each step has a generator of its own, so the later ones are the same either way.
         """
-        own = np.random.default_rng(rng.integers(2**63))
-        result, spent = self.journal.once(lambda: (step(own, *args), self.meter.spent))
+        return self.part(np.random.default_rng(rng.integers(2**63)), step, *args)
+
+    def part(self, rng: np.random.Generator, step: Callable[..., T], *args: Any) -> T:
+        """As `once`, for a part of a long step, which shares that step's generator.
+
+        A part that is read from the checkpoint leaves the generator and the count of gradients as
+        the part itself did. If it ran out of budget, it does so again.
+        """
+
+        def attempt() -> tuple[Any, bool, Any, int]:
+            try:
+                result, ran_out = jax.tree.map(_as_in_a_file, step(rng, *args)), False
+            except OutOfBudget:
+                result, ran_out = None, True
+            return result, ran_out, rng.bit_generator.state, self.meter.spent
+
+        result, ran_out, rng.bit_generator.state, spent = self.journal.once(attempt)
         self.meter.spend(spent - self.meter.spent)
+        if ran_out:
+            raise OutOfBudget
         return result
 
     def effort(self, cost: float, dim: int, *, warm: bool = False) -> "Effort":
@@ -72,6 +92,11 @@ class Settings:
             particles=max(16, round(USUAL_PARTICLES * scale * share)),
             most_gradients=int(most),
         )
+
+
+def _as_in_a_file(leaf: T) -> T | np.ndarray:
+    """The order of an array in memory changes how sums over it round, and so the later draws."""
+    return np.asarray(leaf, order="C") if isinstance(leaf, np.ndarray) else leaf
 
 
 class Effort(NamedTuple):

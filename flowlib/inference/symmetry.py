@@ -20,7 +20,7 @@ from flowlib.flows.parts import Part
 from flowlib.inference.climbing import Ends
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.maxima import Maximum
-from flowlib.models import posterior
+from flowlib.models import program
 from flowlib.models.sites import Layout
 from flowlib.targets.base import Target
 
@@ -129,9 +129,7 @@ class Region(eqx.Module):
         if self.layout is None:
             return self.symmetry.contains(x)
         programs, charts = self.args
-        return self.symmetry.contains(
-            self.layout.pack(posterior.run(programs, "latents", x, charts))
-        )
+        return self.symmetry.contains(self.layout.pack(program.run(programs, "latents", x, charts)))
 
 
 def to_values(target: Target, x: np.ndarray) -> np.ndarray:

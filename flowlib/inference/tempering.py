@@ -17,6 +17,7 @@ from flowlib.inference import moving
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.reference import Reference
+from flowlib.inference.settings import Settings
 from flowlib.inference.symmetry import Symmetry
 from flowlib.sampling.kernel import Moves
 from flowlib.sampling.weights import efficiency, systematic
@@ -56,6 +57,7 @@ def temper(
     reference: Reference,
     symmetry: Symmetry,
     count: int,
+    settings: Settings,
 ) -> tuple[Particles | None, Cooled]:
     """Cool `count` particles. There are none if the base has no point of finite density."""
     betas, pictures = [0.0], []
@@ -70,8 +72,8 @@ def temper(
             log_weights = (beta - betas[-1]) * ratio
             log_evidence += logsumexp(log_weights) - np.log(count)
             rows = systematic(rng, softmax(log_weights), count)
-            x, ratio, step_size = _mix(
-                rng, evaluator, symmetry, beta, x[rows], ratio[rows], step_size
+            x, ratio, step_size = settings.part(
+                rng, _mix, evaluator, symmetry, beta, x[rows], ratio[rows], step_size
             )
             betas.append(beta)
             pictures.append(x[:: -(-count // PICTURED)])

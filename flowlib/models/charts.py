@@ -5,6 +5,8 @@ density, so they can be fitted with no new compilation. Any chart leaves the pos
 """
 
 import copy
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -187,6 +189,29 @@ class Pinned(Chart):
 
     def log_weight(self, u: Array) -> Array:
         return jnp.sum(jnp.where(self.entries, norm.logpdf(u), 0))
+
+
+# A saved result names each chart by its kind, beside the chart's arrays.
+KINDS: dict[str, type[Chart]] = {"conditional": Conditional, "circle": Circle, "pinned": Pinned}
+PlainCharts = dict[str, dict[str, Any]]
+
+
+def to_plain(charts: Mapping[str, Chart]) -> PlainCharts:
+    """Each site's chart as a dict of its kind and its arrays."""
+    names = {kind: name for name, kind in KINDS.items()}
+    return {
+        site: {"kind": names[type(chart)]}
+        | {field.name: getattr(chart, field.name) for field in dataclasses.fields(chart)}
+        for site, chart in charts.items()
+    }
+
+
+def from_plain(plain: PlainCharts) -> dict[str, Chart]:
+    """The inverse of `to_plain`."""
+    return {
+        site: KINDS[fields["kind"]](**{k: v for k, v in fields.items() if k != "kind"})
+        for site, fields in plain.items()
+    }
 
 
 def parameters(fn: Any) -> tuple[Array, ...]:

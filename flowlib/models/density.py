@@ -87,10 +87,7 @@ def log_jacobians(messages: Mapping[str, Message], layout: Layout) -> dict[str, 
     """The log-Jacobian of each latent, from a run of a `placed` model."""
     found: dict[str, Any] = dict.fromkeys((site.name for site in layout.having("latent")), 0.0)
     for name, message in messages.items():
-        if name.endswith(JACOBIAN):
-            # A scope adds its prefix again to a factor that is made inside it, and the first steps
-            # of an enumerated scan have a prefix of their own.
-            owner = max(filter(name.removesuffix(JACOBIAN).endswith, found), key=len)
+        if name.endswith(JACOBIAN) and (owner := sites.owner(name.removesuffix(JACOBIAN), found)):
             found[owner] += sites.log_prob(message).sum()
     return found
 

@@ -89,25 +89,14 @@ def _rules(max_turns: Any) -> jaxprs.Rules:
     def bounded_loop(equation: Any, *inputs: Any) -> list[Any]:
         test, body, start = jaxprs.loop_parts(equation, inputs, rules)
         turns, state = jax.lax.while_loop(
-            lambda both: jnp.any(test(both[1])) & (both[0] < max_turns),
-            lambda both: (both[0] + 1, _advance(test, body, both[1])),
+            lambda both: test(both[1]) & (both[0] < max_turns),
+            lambda both: (both[0] + 1, body(both[1])),
             (jnp.int32(0), start),
         )
         return [_spoiled(value, turns >= max_turns) for value in state]
 
     rules = {"while": bounded_loop, "pure_callback": _callback}
     return rules
-
-
-def _advance(test: Any, body: Any, state: list[Any]) -> list[Any]:
-    """One turn. A loop that its author batched has a test for each row, and finished rows wait."""
-    going, after = test(state), body(state)
-    if not going.ndim:
-        return after
-    return [
-        jnp.where(going.reshape(going.shape + (1,) * (new.ndim - going.ndim)), new, old)
-        for new, old in zip(after, state, strict=True)
-    ]
 
 
 def _spoiled(value: Array, failed: Any) -> Array:

@@ -7,12 +7,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from jax import Array
+from numpyro import handlers
 
-from flowlib.models import discrete, guards
+from flowlib.models import discrete, guards, sites
 from flowlib.models.model import Model
 from flowlib.models.program import Program, shape_of
 from flowlib.runtime import checks, compute
+
+PRIOR_TOTAL = "_flowlib_prior_total"  # ends the name of a helper site
 
 
 class Enumeration(eqx.Module):
@@ -66,6 +70,38 @@ def complete(model: Model, sites: dict[str, np.ndarray], seed: int) -> dict[str,
     if model.depending_on("deterministic", "discrete"):
         found |= model.evaluate("deterministic", latents | found)
     return sites | {k: rows.reshape(chains, draws, *rows.shape[1:]) for k, rows in found.items()}
+
+
+def log_prior_total(model: Model, values: Mapping[str, np.ndarray]) -> float:
+    """The log of the sum of the discrete latents' priors, over all of their values.
+
+    It is 0 unless some are masked. NumPyro gives every value of a masked label the probability 1,
+    so summing a label of K values out multiplies the density by K. That leaves the posterior as it
+    is, but has to be taken off the evidence. The total is NaN if it differs between the rows of
+    `values`, which hold every latent: the priors are then not a distribution at all.
+    """
+    with model.precision():
+        totals = compute.map_in_turn(_prior_total, model.traced(_prior_totals), dict(values))
+    return float(totals[0]) if np.ptp(totals) < 1e-3 else np.nan
+
+
+def _prior_totals(model: Model) -> Program:
+    def note(message: sites.Message) -> None:
+        if sites.is_unobserved(message) and message["fn"].support.is_discrete:
+            every_value = message | {"value": message["fn"].enumerate_support()}
+            total = jax.nn.logsumexp(sites.log_prob(every_value), axis=0)
+            numpyro.deterministic(message["name"] + PRIOR_TOTAL, total)
+
+    def totals(values: dict[str, Array]) -> dict[str, Array]:
+        messages = sites.trace(handlers.substitute(model.substituted(values), substitute_fn=note))
+        noted = [own["value"].sum() for name, own in messages.items() if name.endswith(PRIOR_TOTAL)]
+        return {"sum": sum(noted, jnp.zeros(()))}
+
+    return Program(totals, model.examples("latent", "discrete"))
+
+
+def _prior_total(program: Program, values: dict[str, Array]) -> Array:
+    return guards.contained(lambda values: program("sum", values))(values)
 
 
 def _draw_row(enumeration: Enumeration, row: Any) -> dict[str, Any]:

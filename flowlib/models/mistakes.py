@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from flowlib.models import guards, labels, sites
+from flowlib.models import codes, guards, labels, sites
 from flowlib.models.errors import ModelError, NoGradient
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
@@ -22,6 +22,7 @@ INDEXING = frozenset({"gather", "dynamic_slice"})
 # A few labels drawn at random are often all alike, which hides any mix-up between them. So the
 # points at which a discrete model is checked are repeated, each time with other labels.
 LABELLINGS = 32
+USUAL_POINTS = 8
 ROUNDING = 1e-9  # an argument this little outside a function's domain is no mistake
 # The least and the greatest first argument of each function that has no value elsewhere.
 DOMAINS = {
@@ -69,8 +70,30 @@ def check_meaning(posterior: Posterior, x: np.ndarray, totals: np.ndarray) -> No
     if model.reference.code.primitives & INDEXING:
         terms = model.evaluate("terms", values)
         check_indices(terms, model.evaluate("terms", values, with_stray_reads_changed))
+        codes.check(model, terms, lambda other: other.evaluate("terms", values))
     if not _agree(model, expected, model.log_joint(values)):
         raise ModelError(_disagreement(model))
+
+
+def check_unchanged(posterior: Posterior, x: np.ndarray | None = None) -> None:
+    """Refuse to run a model again if it no longer does what it did when its target was made.
+
+    A model can read globals, or the attributes of its object, and those may have changed since. If
+    its trace differs at all, the two traces are compared at the rows of x.
+    """
+    before = posterior.model
+    with contextlib.suppress(ModelError):
+        now = before.read_again()
+        if now.layout == before.layout and (
+            now.reference.fingerprint() == before.reference.fingerprint()
+            or _compute_alike(posterior, now, _usual_points(posterior) if x is None else x)
+        ):
+            return
+    raise ModelError(
+        f"{before.name} no longer computes what it did when it was first read. Something that it "
+        "reads from outside its arguments has changed, such as a global variable, or it draws "
+        "from NumPy's random numbers. Restore that value, and pass new data as arguments."
+    )
 
 
 def agrees(posterior: Posterior, x: np.ndarray, totals: np.ndarray) -> bool:
@@ -97,6 +120,18 @@ def with_stray_reads_changed(function: Callable[..., Any]) -> Callable[..., Any]
     return jaxprs.rewritten(function, dict.fromkeys(INDEXING, _change_stray_reads))
 
 
+def log_surplus(posterior: Posterior | None, x: np.ndarray) -> float:
+    """By how much masked discrete latents raise the log density: see `labels.log_prior_total`.
+
+    The rows of x are draws of the posterior.
+    """
+    discrete = [] if posterior is None else posterior.layout.having("discrete")
+    if posterior is None or not any(site.prior in ("masked", "other") for site in discrete):
+        return 0.0
+    latents = posterior.latents_at(np.resize(x, (LABELLINGS, x.shape[1])))["latents"]
+    return labels.log_prior_total(posterior.model, _with_labels(posterior.model, latents)[0])
+
+
 def outside_domains(posterior: Posterior, x: np.ndarray) -> tuple[str, float]:
     """The share of these rows where some function is given an argument that it has no value for.
 
@@ -114,11 +149,58 @@ def outside_domains(posterior: Posterior, x: np.ndarray) -> tuple[str, float]:
     return worst, float(np.any(list(cured.values()), axis=0).mean())
 
 
-def not_finite(posterior: Posterior, x: np.ndarray) -> list[str]:
-    """The sites whose log density is finite at none of these points."""
-    values = _with_labels(posterior.model, posterior.latents_at(x)["latents"])[0]
-    terms = posterior.model.evaluate("terms", values)
-    return [name for name in posterior.in_order(terms) if not np.isfinite(terms[name]).any()]
+def why_not_finite(posterior: Posterior) -> str | None:
+    """The site and the row at which the log density is not finite, wherever the latents are.
+
+    The points are moderate ones. Far out, a scale overflows, and the blame would fall on it.
+    """
+    model = posterior.model
+    values = _with_labels(model, posterior.latents_at(_usual_points(posterior))["latents"])[0]
+    entries, observed = model.evaluate("entries", values), model.evaluate("observed", values)
+    never_finite = {name: ~np.isfinite(own).any(0) for name, own in entries.items()}
+
+    # A missing value also spoils the sites that follow from it, so it is looked for first.
+    for name, data in observed.items():
+        if never_finite[name].any() and (missing := np.isnan(data).all(0)).any():
+            return (
+                f"Site {name!r} observes a missing value (NaN){_where(missing)}. Drop such rows, "
+                "or mask them with numpyro.handlers.mask."
+            )
+    for name, spoiled in never_finite.items():
+        if spoiled.any():
+            return (
+                f"Site {name!r} has no finite density{_where(spoiled)}. Check whether its value "
+                "there is outside its support, and whether an input to its parameters is NaN."
+            )
+    for name, own in entries.items():
+        if not np.isfinite(own).reshape(len(own), -1).all(1).any():
+            return f"Check site {name!r}: its data may be outside its support."
+    return None
+
+
+def _where(flags: np.ndarray) -> str:
+    """The first of these entries, in words."""
+    if not flags.ndim:
+        return ""
+    first, others = np.argwhere(flags)[0].tolist(), int(flags.sum()) - 1
+    place = f" in row {first[0]}" if flags.ndim == 1 else f" at index {tuple(first)}"
+    return f"{place} (counting from 0)" + f", and in {others:,} more" * (others > 0)
+
+
+def _usual_points(posterior: Posterior) -> np.ndarray:
+    """Points of the kind that NumPyro starts its chains from."""
+    return np.random.default_rng(0).uniform(-2, 2, (USUAL_POINTS, posterior.layout.dim))
+
+
+def _compute_alike(posterior: Posterior, other: Model, x: np.ndarray) -> bool:
+    with posterior.model.precision():
+        values = _with_labels(posterior.model, posterior.latents_at(x)["latents"])[0]
+    tolerance = 1e-5 if other.narrow else 1e-11
+    for wanted in ("terms", "deterministic", "observed"):
+        first, second = posterior.model.evaluate(wanted, values), other.evaluate(wanted, values)
+        if not all(np.allclose(first[n], second[n], tolerance, 0, equal_nan=True) for n in first):
+            return False
+    return True
 
 
 def _check_shape(message: sites.Message) -> None:

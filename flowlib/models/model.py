@@ -73,11 +73,15 @@ class Model:
     def reference(self) -> Program:
         """NumPyro's own reading of the model, given a value for every latent, discrete or not.
 
-        It gives the log density's "terms" by site, the "deterministic" sites, the "observed" data,
-        and the "parameters" that a chart could use.
+        It gives the log density's "terms" by site and those terms' "entries", the "deterministic"
+        sites, the "observed" data, and the "parameters" that a chart could use.
         """
         with self.precision():
             return Program(self._as_numpyro, self.examples("latent", "discrete"))
+
+    def read_again(self) -> "Model":
+        """The same function and arguments, with nothing traced yet."""
+        return Model(self.function, self.given, predicting=self.predicting)
 
     def evaluate(self, wanted: str, values: Mapping[str, np.ndarray], rules: Any = None) -> Any:
         """One result of `reference` for each row of the values, under any rewriting `rules`."""
@@ -109,14 +113,15 @@ class Model:
     def _as_numpyro(self, values: dict[str, Any]) -> dict[str, Any]:
         with sites.model_lock, handlers.block():
             run = sites.prepared(self.substituted(values))
-            terms, messages = compute_log_probs(run, (), {}, {})
+            entries, messages = compute_log_probs(run, (), {}, {}, sum_log_prob=False)
         having = self.layout.having
         deterministic: dict[str, Any] = {}
         for message in messages.values():
             if message["type"] == "deterministic":
                 deterministic |= sites.arrays(message)
         return {
-            "terms": {name: jnp.asarray(term, float) for name, term in terms.items()},
+            "terms": {name: jnp.sum(term).astype(float) for name, term in entries.items()},
+            "entries": {name: jnp.asarray(term, float) for name, term in entries.items()},
             "deterministic": deterministic,
             "observed": {site.name: messages[site.name]["value"] for site in having("observed")},
             "parameters": {

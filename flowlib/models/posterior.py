@@ -15,10 +15,8 @@ from flowlib.models import charts, density, discrete, guards, sites
 from flowlib.models.density import Charts
 from flowlib.models.errors import ModelError, explain
 from flowlib.models.model import Model
-from flowlib.models.program import Program, shape_of
+from flowlib.models.program import Program, Programs, in_use, run, shape_of
 from flowlib.runtime import checks, compute, precision
-
-Programs = tuple[Program | None, Program | None]  # in float32 and in float64, where possible
 
 
 class Posterior(eqx.Module):
@@ -113,17 +111,17 @@ class Posterior(eqx.Module):
 
     def latents_at(self, x: Any) -> dict[str, Any]:
         """The "latents" and "log_det", at points where a solver might run away."""
-        has_loops = "while" in _program(self.programs).code.primitives
+        has_loops = "while" in in_use(self.programs).code.primitives
         return self.at(("latents", "log_det"), x) if has_loops else self.sites_at(x)
 
     def without_pointwise(self) -> list[str]:
         """The observed sites that have no pointwise log-likelihood."""
-        have = _program(self.programs).code.results["pointwise"]
+        have = in_use(self.programs).code.results["pointwise"]
         return [site.name for site in self.layout.having("observed") if site.name not in have]
 
     def at(self, wanted: tuple[str, ...], x: Any) -> dict[str, Any]:
         """These results of `density.evaluate`, at points shaped (..., dim)."""
-        results = _program(self.programs).code.results
+        results = in_use(self.programs).code.results
         width = sum(leaf.size for name in wanted for leaf in jax.tree.leaves(results[name]))
         remedy = "Pass fewer points; for to_arviz, pass log_likelihood=False."
         checks.output(x.size // self.layout.dim, width, remedy)
@@ -167,21 +165,6 @@ def tempered(x: Array, programs: Programs, charts: Charts, beta: Array) -> Array
     """The log density with all but its drawable priors raised to the power β."""
     found = run(programs, ("prior", "total"), x, charts)
     return beta * found["total"] + (1 - beta) * found["prior"]
-
-
-def run(programs: Programs, wanted: str | tuple[str, ...], x: Array, charts: Charts) -> Any:
-    """Results of `density.evaluate` in the caller's precision, whichever the model runs in."""
-    program = _program(programs)
-    with jax.enable_x64(program is programs[1]):
-        found = program(wanted, x, charts)
-    return jax.tree.map(lambda a: a.astype(float) if eqx.is_inexact_array(a) else a, found)
-
-
-def _program(programs: Programs) -> Program:
-    narrow, wide = programs
-    chosen = (wide or narrow) if precision.is_wide() else (narrow or wide)
-    assert chosen is not None
-    return chosen
 
 
 def _trace(model: Model, charts: Charts, *, wide: bool, required: bool) -> Program | None:

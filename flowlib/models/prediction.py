@@ -1,27 +1,37 @@
-"""Posterior predictive draws: the model run forward from its fitted latents."""
+"""Predictive draws, from the posterior or from the prior, and the checks that they are right.
 
-from collections.abc import Mapping
-from typing import Any
+A forward run draws each site from its own distribution, given the sites before it. That is the
+right answer only if no other term of the model has a say in those draws. Where one has, or where
+fitted draws would be taken for those of other rows, the prediction is refused.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
-from numpyro import handlers
 
-from flowlib.models import guards, mistakes, sites
+from flowlib.models import codes, forward, guards, mistakes, sites
 from flowlib.models.arguments import Arguments
-from flowlib.models.errors import ModelError, explain
+from flowlib.models.charts import Pinned
+from flowlib.models.errors import ModelError
+from flowlib.models.forward import Plan
 from flowlib.models.model import Model
-from flowlib.models.program import Program, shape_of
-from flowlib.models.sites import STEP, Message, Site
+from flowlib.models.posterior import Posterior
+from flowlib.models.program import Program
+from flowlib.models.sites import Site
 from flowlib.runtime import checks, compute
 
+Draws = dict[str, np.ndarray]  # by site, with one row for each draw
+Row = tuple[Array, dict[str, Array]]  # a seed, and one draw of the fitted sites
+
 CHECKED_ROWS = 4  # draws on which indices are checked
+RETURNED = "latent", "discrete", "observed", "deterministic"
 
 
-def with_arguments(fitted: Model, args: Any, kwargs: Any) -> Model:
+def with_arguments(
+    fitted: Model, args: Sequence[object], kwargs: Mapping[str, object] | None
+) -> Model:
     """The model on new arguments. With keywords alone, the others stay as they were fitted."""
     given = Arguments.of(args, kwargs)
     if not given.args and not given.kwargs:
@@ -32,32 +42,131 @@ def with_arguments(fitted: Model, args: Any, kwargs: Any) -> Model:
     return Model(fitted.function, given, predicting=True)
 
 
-def predict(
-    rng: np.random.Generator, fitted: Model, model: Model, draws: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    """For each row of the fitted sites' draws, every site of `model` that they do not fix."""
+def from_posterior(
+    rng: np.random.Generator, posterior: Posterior, model: Model, draws: Draws
+) -> Draws:
+    """For each row of the posterior's draws, every site of `model` that they do not fix."""
+    fitted = posterior.model
     kept = _kept(fitted, model)
-    fixed = {site.name for site in kept if site.shape == model.layout[site.name].shape}
-    roles = model.layout.having("latent", "discrete", "observed", "deterministic")
-    wanted = [site for site in roles if site.role != "latent" or site.name not in fixed]
     values = {site.name: draws[site.name] for site in kept}
-    count, width = len(next(iter(draws.values()))), sum(site.size for site in wanted)
-    checks.output(count, width, "Predict for fewer rows at a time.")
+    incomplete = {site.name for site in kept if site.shape != model.layout[site.name].shape}
+    if model is not fitted:
+        # New arguments may uncover entries that a mask hid from the fit. Their draws mean nothing.
+        for name, entries in _never_fitted(posterior).items():
+            if name in values:
+                values[name] = np.where(entries, np.nan, values[name])
+                incomplete.add(name)
+    _check_drawable([model.layout[name] for name in incomplete])
+
+    fixed = {site.name for site in kept if site.role == "latent"} - incomplete
+    wanted = [site.name for site in model.layout.having(*RETURNED) if site.name not in fixed]
+    count = len(next(iter(draws.values())))
+    checks.output(count, _width(model, wanted), "Predict for fewer rows at a time.")
+    return _simulate(rng, model, Plan(wanted, incomplete, keeps_data=True), values, count, fitted)
+
+
+def from_prior(rng: np.random.Generator, model: Model, num_samples: int) -> Draws:
+    """Draws of every site, with the observed ones drawn as if they had no data."""
+    _check_drawable(model.layout.having("latent", "discrete"))
+    wanted = [site.name for site in model.layout.having(*RETURNED)]
+    count = checks.draws("num_samples", num_samples, _width(model, wanted))
+    return _simulate(rng, model, Plan(wanted, (), keeps_data=False), {}, count, None)
+
+
+def _simulate(
+    rng: np.random.Generator,
+    model: Model,
+    plan: Plan,
+    values: Draws,
+    count: int,
+    fitted: Model | None,
+) -> Draws:
     rows = checks.seeds(rng, count), values
+    few = jax.tree.map(lambda array: array[:CHECKED_ROWS], rows)
+
+    def summaries(other: Model) -> Draws:
+        return compute.map_in_turn(_both_summaries, forward.trace(other, plan, values), few)[0]
+
     with model.precision():
-        program = _trace(model, wanted, values)
+        program = forward.trace(model, plan, values)
         if program.code.primitives & mistakes.INDEXING:
-            few = jax.tree.map(lambda array: array[:CHECKED_ROWS], rows)
-            mistakes.check_indices(*compute.map_in_turn(_both_summaries, program, few))
-        found = compute.map_in_turn(_simulated, program, rows, width=width)
-    for name, path in found["paths"].items():
-        # Steps past the end of a scan's data are a forecast, and each follows from the one before.
-        is_forecast = (path != path[:1]).any(0)
-        found["sites"][name] = np.where(is_forecast, path, found["sites"][name])
-    for name in found["sites"].keys() & {name.removesuffix("_observed") for name in found["sites"]}:
-        if {f"{name}_observed", f"{name}_unobserved"} <= {site.name for site in roles}:
-            found["sites"][name] = found["sites"][f"{name}_observed"]  # the sites of `obs_mask`
-    return {site.name: found["sites"][site.name] for site in wanted}
+            plain, changed = compute.map_in_turn(_both_summaries, program, few)
+            mistakes.check_indices(plain, changed)
+            codes.check(model, plain, summaries, fitted)
+        found = compute.map_in_turn(_draws, program, rows, width=_width(model, plan.wanted))
+
+        unknown = {site.name for site in model.layout.having("latent", "discrete")} - values.keys()
+        draws_afresh = unknown or plan.incomplete or not plan.keeps_data
+        if draws_afresh and (constraints := _constraints(model, fitted, found["data"])):
+            first = compute.map_in_turn(_terms, program, rows)
+            second = compute.map_in_turn(_terms, program, (checks.seeds(rng, count), values))
+            for name in constraints:
+                if not np.array_equal(first[name], second[name], equal_nan=True):
+                    raise _tied(name, from_prior=fitted is None)
+    return {name: found["sites"][name] for name in plan.wanted}
+
+
+def _width(model: Model, names: Collection[str]) -> int:
+    chosen = set(names)
+    return sum(site.size for site in model.layout.sites if site.name in chosen)
+
+
+def _constraints(model: Model, fitted: Model | None, sizes: Draws) -> list[str]:
+    """The sites that add a term to the density, and are no measurement that could be replicated.
+
+    They are factors, sites that "observe" a function of latents, and sites that observe zeros of
+    the model's own making, as in a soft sum-to-zero constraint. `sizes` holds the sum of squares
+    of each observed site's data, in each draw.
+    """
+    found = [site.name for site in model.layout.having("factor")]
+    found += [name for name, size in sizes.items() if (size != size[0]).any()]
+    zeros = [name for name, size in sizes.items() if not size.any()]
+    if zeros and fitted is not None:
+        arguments = [*fitted.given.values().values(), *model.given.values().values()]
+        if not any(map(_holds_only_zeros, arguments)):
+            found += zeros
+    return found
+
+
+def _holds_only_zeros(argument: object) -> bool:
+    """Whether an argument is an array of zeros, which stands in for data or is the data."""
+    array = np.asarray(argument)
+    return array.ndim > 0 and array.dtype.kind in "biuf" and not np.nan_to_num(array).any()
+
+
+def _tied(name: str, *, from_prior: bool) -> ModelError:
+    drawn = "the model's other sites" if from_prior else "entries that were not fitted"
+    remedy = "" if from_prior else ", or fit the longer form with its new rows masked"
+    return ModelError(
+        f"Site {name!r} adds a term to the density that depends on {drawn}, and drawing those from "
+        f"their own distributions would ignore it. If it is part of the prior, write that prior "
+        f"as a distribution, such as GaussianRandomWalk or a scan{remedy}. If it is a likelihood, "
+        "leave it out of the model when predicting."
+    )
+
+
+def _check_drawable(latents: Sequence[Site]) -> None:
+    for site in latents:
+        if site.reweighted:
+            raise ModelError(
+                f"Site {site.name!r} has to be drawn, but its density is scaled or masked out, so "
+                "its distribution's own draws would be wrong. Give it a plain prior; or, if it is "
+                "data, pass the data."
+            )
+        if site.prior in ("normalised", "other"):
+            raise sites.no_sampler(site.name)
+
+
+def _never_fitted(posterior: Posterior) -> dict[str, np.ndarray]:
+    """For each masked latent, the entries that nothing depended on."""
+    imputed = {f"{name}_unobserved" for name in posterior.layout.imputed()}
+    return {
+        name: chart.entries
+        for name, chart in posterior.charts.items()
+        if isinstance(chart, Pinned)
+        and name not in imputed
+        and chart.entries.shape == posterior.layout[name].shape
+    }
 
 
 def _kept(fitted: Model, model: Model) -> list[Site]:
@@ -65,24 +174,37 @@ def _kept(fitted: Model, model: Model) -> list[Site]:
     same_rows = model is fitted or _extends(fitted, model)
     now = {site.name: site for site in model.layout.having("latent", "discrete")}
     row_plates = [set(site.plates) - {None} for site in fitted.layout.having("observed")]
+    imputed = {f"{name}_unobserved" for name in fitted.layout.imputed()}
     kept = []
     for site in fitted.layout.having("latent", "discrete"):
         plates = set(site.plates) - {None}
-        is_label = site.role == "discrete" and (site.scan or (plates and plates in row_plates))
-        belongs_to_rows = is_label or site.name.endswith("_unobserved")
-        if site.name in now and (same_rows or not belongs_to_rows):
+        one_for_each_row = bool(site.scan or (plates and plates in row_plates))
+        is_label = site.role == "discrete" and one_for_each_row
+        if site.name not in now or (not same_rows and (is_label or site.name in imputed)):
+            continue
+        if now[site.name].shape != site.shape:
             _check_growth(site, now[site.name])
-            kept.append(site)
+            if one_for_each_row and not _extends(fitted, model, rows=site.shape[0]):
+                raise ValueError(
+                    f"Site {site.name!r} has one entry for each fitted row, but the new arguments "
+                    "do not begin with those rows. Put the new rows after the fitted ones."
+                )
+        kept.append(site)
     return kept
 
 
-def _extends(fitted: Model, model: Model) -> bool:
-    """Whether each array among the new arguments begins with the one that was fitted."""
+def _extends(fitted: Model, model: Model, rows: int | None = None) -> bool:
+    """Whether each array among the new arguments begins with the one that was fitted.
+
+    With `rows`, only the arrays that had so many rows are compared.
+    """
     before, after = (own.given.named(own.function).values() for own in (fitted, model))
     for path in before.keys() & after.keys():
         if not np.ndim(before[path]) or after[path] is None:
             continue
         old, new = np.asarray(before[path]), np.asarray(after[path])
+        if rows is not None and len(old) != rows:
+            continue
         start = new[tuple(map(slice, old.shape))] if new.ndim == old.ndim else None
         if start is None or not np.array_equal(old, start, equal_nan=old.dtype.kind == "f"):
             return False
@@ -90,8 +212,6 @@ def _extends(fitted: Model, model: Model) -> bool:
 
 
 def _check_growth(fitted: Site, now: Site) -> None:
-    if now.shape == fitted.shape:
-        return
     comparable = len(now.shape) == len(fitted.shape)
     if not comparable or np.less(now.shape, fitted.shape).any() or fitted.scan < 0:
         raise ValueError(
@@ -100,92 +220,15 @@ def _check_growth(fitted: Site, now: Site) -> None:
         )
 
 
-def _trace(model: Model, wanted: list[Site], values: Mapping[str, np.ndarray]) -> Program:
-    def simulate(seed: Array, values: dict[str, Array]) -> dict[str, Any]:
-        running, replicating = jax.random.split(checks.key(seed))
-
-        def fitted_value(message: Message) -> Array | None:
-            if not sites.is_unobserved(message) or message["name"] not in values:
-                return None
-            return _continued(message, model.layout[message["name"]], values[message["name"]])
-
-        seeded = sites.prepared(model.run, running)
-        messages = sites.trace(handlers.substitute(seeded, substitute_fn=fitted_value))
-        found: dict[str, Any] = {"sites": {}, "paths": {}, "summaries": {}}
-        for index, (name, message) in enumerate(messages.items()):
-            if message["type"] == "deterministic":
-                found["sites"] |= (own := sites.arrays(message))
-                found["summaries"] |= {key: value.sum() for key, value in own.items()}
-            elif message["type"] == "sample" and model.layout[name] in wanted:
-                value = message["value"]
-                if message["is_observed"]:
-                    value = _replicate(jax.random.fold_in(replicating, index), message)
-                    if model.layout[name].scan:
-                        found["paths"][name] = jnp.broadcast_to(message["value"], value.shape)
-                found["sites"][name] = value
-                # A draw follows its location, and a discrete one's density follows the rest.
-                found["summaries"][name] = jnp.array(
-                    [value.sum(), message["fn"].log_prob(value).sum()]
-                )
-        return found
-
-    examples = {name: shape_of(value.shape[1:], value.dtype) for name, value in values.items()}
-    try:
-        return Program(simulate, shape_of([2], jnp.uint32), examples)
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(explain("The model", error, "while predicting")) from error
+# Each of these is the key of a compilation, and computes only the results that it names.
+def _draws(program: Program, row: Row) -> dict[str, dict[str, Array]]:
+    return guards.contained(lambda *row: program(("sites", "data"), *row))(*row)
 
 
-def _continued(message: Message, site: Site, fitted: Array) -> Array:
-    """A latent's fitted entries, followed by any new ones, which are drawn given their parents."""
-    step = message["infer"].get(STEP)
-    if fitted.shape == site.shape:
-        return fitted if step is None else fitted[step if site.scan > 0 else -1 - step]
-    fn = message["fn"]
-    joint = _joint_axes(fn)
-    if joint and fitted.shape[-joint:] != site.shape[-joint:]:
-        raise ModelError(
-            f"Site {site.name!r} has grown from shape {fitted.shape} to {site.shape}, but its "
-            "entries are drawn together. Write it with a plate or a scan, or fit the longer form."
-        )
-    fresh = _draw(message["kwargs"]["rng_key"], message, fn, message["kwargs"]["sample_shape"])
-    known = fitted if step is None else fitted[jnp.minimum(step, len(fitted) - 1)]
-    merged = fresh.at[tuple(map(slice, known.shape))].set(known.astype(fresh.dtype))
-    return merged if step is None else jnp.where(step < len(fitted), merged, fresh)
+def _terms(program: Program, row: Row) -> dict[str, Array]:
+    return guards.contained(lambda *row: program("terms", *row))(*row)
 
 
-def _joint_axes(fn: Any) -> int:
-    """How many of a distribution's last axes hold entries that depend on each other."""
-    shaping = dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution
-    return next(layer for layer in sites.layers(fn) if not isinstance(layer, shaping)).event_dim
-
-
-def _replicate(key: Array, message: Message) -> Array:
-    """A fresh draw of an observed site, in the shape of its data if those still fit."""
-    fn, shape = message["fn"], jnp.shape(message["value"])
-    try:
-        batch = jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
-    except ValueError:
-        batch = fn.batch_shape
-    return _draw(key, message, fn.expand(batch), ())
-
-
-def _draw(key: Array, message: Message, fn: Any, sample_shape: tuple[int, ...]) -> Array:
-    try:
-        return jnp.asarray(fn.sample(key, sample_shape))
-    except (NotImplementedError, ImportError) as error:
-        raise ModelError(
-            f"Site {message['name']!r} cannot be predicted, since its distribution has no sampler. "
-            "Give it a sample method."
-        ) from error
-
-
-def _simulated(program: Program, row: Any) -> dict[str, Any]:
-    return guards.contained(lambda *row: program(("sites", "paths"), *row))(*row)
-
-
-def _both_summaries(program: Program, row: Any) -> tuple[Any, Any]:
+def _both_summaries(program: Program, row: Row) -> tuple[dict[str, Array], dict[str, Array]]:
     plain = guards.contained(lambda *row: program("summaries", *row))
     return plain(*row), mistakes.with_stray_reads_changed(plain)(*row)

@@ -17,9 +17,10 @@ import numpy as np
 from jax.extend import core
 
 from flowlib.models import guards
-from flowlib.runtime import jaxprs
+from flowlib.runtime import jaxprs, precision
 
 LIBRARIES = re.compile(r"[/\\](jax|numpyro|equinox|diffrax|lineax|optimistix)[/\\]")
+ADDRESSES = re.compile(r"0x[0-9a-f]+")  # in memory, as Python prints a function with them
 
 
 class Code:
@@ -30,14 +31,17 @@ class Code:
         self.primitives = jaxprs.primitives(jaxpr)
         self.opaque = guards.calls_outside_code(jaxpr)
         """Whether it calls Python as it runs, so that nothing can tell what it computes."""
-        text = f"{jax.tree.structure(results)}{jaxpr}".encode()
+        text = f"{jax.tree.structure(results)}{jaxpr}"
         # The equations alone: in newer JAX a jaxpr also carries the data that was lifted out.
         numbers = _values([*_operands(jaxpr), jaxpr.outvars])
+        self.fingerprint = hashlib.sha256(ADDRESSES.sub("", text).encode() + numbers).hexdigest()
+        """The same in every process. It differs if the equations do, but not only if a custom
+        derivative does, or the Python code that they call."""
         # The text shows a custom derivative by name alone, so an edit to one would go unseen.
         unseen = derivative() if _has_own_derivative(jaxpr) else b""
         self.opaque |= unseen is None
         unique = secrets.token_bytes() if self.opaque else b""
-        self.digest = hashlib.sha256(text + numbers + (unseen or b"") + unique).hexdigest()
+        self.digest = hashlib.sha256(text.encode() + numbers + (unseen or b"") + unique).hexdigest()
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -70,6 +74,11 @@ class Program(eqx.Module):
         found = _run(self.code.jaxpr, self.code.results, self.constants, names, args)
         return found[wanted] if isinstance(wanted, str) else found
 
+    def fingerprint(self) -> str:
+        """A digest of the equations and the data, which is the same in every process."""
+        parts = [self.code.fingerprint, *map(numbers_of, self.constants)]
+        return hashlib.sha256("".join(parts).encode()).hexdigest()
+
     def dependent(self, wanted: str, flags: Any) -> Any:
         """For each array of a result, whether it depends on any argument that `flags` marks.
 
@@ -96,9 +105,30 @@ class Program(eqx.Module):
         return jax.tree.unflatten(jax.tree.structure(self.code.results), depends)[wanted]
 
 
+Programs = tuple[Program | None, Program | None]  # in float32 and in float64, where possible
+
+
+def in_use(programs: Programs) -> Program:
+    """The program in the caller's precision, or else the only one that there is."""
+    narrow, wide = programs
+    chosen = (wide or narrow) if precision.is_wide() else (narrow or wide)
+    assert chosen is not None
+    return chosen
+
+
+def run(programs: Programs, wanted: str | tuple[str, ...], *args: Any) -> Any:
+    """Results in the caller's precision, whichever precision the function itself runs in."""
+    program = in_use(programs)
+    with jax.enable_x64(program is programs[1]):
+        found = program(wanted, *args)
+    return jax.tree.map(lambda a: a.astype(float) if eqx.is_inexact_array(a) else a, found)
+
+
 def shape_of(shape: Sequence[int], kind: Any = float) -> jax.ShapeDtypeStruct:
     """An example argument, in the precision that is in force."""
-    return jax.ShapeDtypeStruct(tuple(shape), jnp.result_type(kind))
+    return jax.ShapeDtypeStruct(
+        tuple(shape), jax.dtypes.canonicalize_dtype(kind, allow_extended_dtype=True)
+    )
 
 
 def _run(jaxpr: Any, results: Any, constants: Any, names: Sequence[str], args: Any) -> Any:
@@ -153,6 +183,11 @@ def _values(node: Any) -> bytes:
 
 def _operands(jaxpr: Any) -> list[list[Any]]:
     return [[*equation.invars, *equation.params.values()] for equation in jaxpr.eqns]
+
+
+def numbers_of(value: Any) -> str:
+    """A digest of an array's contents."""
+    return hashlib.sha256(_bytes(value)).hexdigest()
 
 
 def _bytes(value: Any) -> bytes:

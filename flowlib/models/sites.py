@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -39,6 +39,7 @@ class Site(NamedTuple):
     scan: int = 0  # 1 if its first axis is the steps of a scan, and −1 if that runs in reverse
     free_shape: tuple[int, ...] = ()  # a latent's shape when unconstrained
     prior: str = ""  # a latent's: "drawable", "normalised" (but with no sampler), "masked", "other"
+    reweighted: bool = False  # whether that prior's density is scaled, or masked out altogether
     location_scale: bool = False  # whether that prior is a fixed one, shifted and scaled
     support: str = ""  # "real" or "interval" if that is a latent's support, entry by entry
 
@@ -59,6 +60,20 @@ class Layout:
 
     def having(self, *roles: str) -> list[Site]:
         return [site for site in self.sites if site.role in roles]
+
+    def imputed(self) -> list[str]:
+        """The sites that were written with `obs_mask`.
+
+        NumPyro makes three sites of each: "y_observed", a masked latent "y_unobserved", and the
+        deterministic "y" that takes each entry from one or the other.
+        """
+        observed = {site.name for site in self.having("observed")}
+        masked = {site.name for site in self.sites if site.prior in ("masked", "other")}
+        return [
+            site.name
+            for site in self.having("deterministic")
+            if f"{site.name}_observed" in observed and f"{site.name}_unobserved" in masked
+        ]
 
     @property
     def dim(self) -> int:
@@ -98,11 +113,12 @@ class Layout:
 def read_layout(run: Run, *, subsampling: bool = False, predicting: bool = False) -> Layout:
     """Run the model abstractly, which compiles nothing, and describe its sites.
 
-    `subsampling` admits subsampled plates that hold observations alone. `predicting` admits any
-    discrete site, and data that do not fit their site.
+    `subsampling` admits subsampled plates that hold observations alone. `predicting` admits
+    whatever can be run forward: any site that can be drawn, and data that do not fit their site.
     """
     found: list[Layout] = []
-    watch = _Watch(handlers.substitute(run, substitute_fn=placeholder))
+    fill = _placeholder_if_undrawable if predicting else placeholder
+    watch = _Watch(handlers.substitute(run, substitute_fn=fill))
 
     def look() -> None:
         messages = trace(watch)
@@ -120,7 +136,7 @@ def read_layout(run: Run, *, subsampling: bool = False, predicting: bool = False
         raise
     except Exception as error:
         raise ModelError(explain("The model", error, watch.place)) from error
-    if not found[0].dim:
+    if not found[0].dim and not predicting:
         raise ModelError(
             "The model has no continuous latent site, so there is nothing to sample. "
             "Add a numpyro.sample statement without obs=."
@@ -142,6 +158,30 @@ def trace(run: Run, key: Any = 0) -> dict[str, Message]:
 def is_unobserved(message: Message) -> bool:
     """Whether a message is that of a latent, discrete or not."""
     return message["type"] == "sample" and not message["is_observed"]
+
+
+def is_observation(message: Message) -> bool:
+    """Whether a message is that of an observed site, other than a factor."""
+    if message["type"] != "sample" or not message["is_observed"]:
+        return False
+    return not isinstance(layers(message["fn"])[-1], dist.Unit)
+
+
+def owner(name: str, candidates: Iterable[str]) -> str | None:
+    """The site that a helper site of this name was made for, by a handler that was visiting it.
+
+    A scope adds its prefix again to a site that is made inside it, and the first steps of an
+    enumerated scan have a prefix of their own. So the owner's name is the end of the helper's.
+    """
+    return max(filter(name.endswith, candidates), key=len, default=None)
+
+
+def no_sampler(name: str) -> ModelError:
+    """The error for a site that a prediction has to draw, and cannot."""
+    return ModelError(
+        f"Site {name!r} cannot be drawn, since its distribution is improper or has no sampler. "
+        "Give it a distribution that has one."
+    )
 
 
 def placeholder(message: Message) -> Any:
@@ -174,6 +214,11 @@ def log_prob(message: Message) -> Array:
 def layers(fn: Any) -> list[Any]:
     """A distribution and those that it wraps, outermost first."""
     return [fn, *layers(fn.base_dist)] if hasattr(fn, "base_dist") else [fn]
+
+
+def is_masked(fn: dist.Distribution) -> bool:
+    """Whether a mask removes some of a distribution's entries from the density."""
+    return any(isinstance(layer, dist.MaskedDistribution) for layer in layers(fn))
 
 
 def arrays(message: Message) -> dict[str, Array]:
@@ -279,26 +324,25 @@ def _describe(message: Message, reversed_sites: set[str], predicting: bool) -> l
     if not predicting:
         log_prob(message)  # a model can fail as late as this
     if message["is_observed"]:
-        is_factor = isinstance(layers(fn)[-1], dist.Unit)
-        return [site._replace(role="factor" if is_factor else "observed")]
+        return [site._replace(role="observed" if is_observation(message) else "factor")]
+    site = site._replace(prior=_kind_of_prior(message), reweighted=_is_reweighted(message))
+    if predicting:
+        return [site._replace(role="discrete" if fn.support.is_discrete else "latent")]
     if isinstance(layers(fn)[-1], dist.Delta):
         raise ModelError(f"Site {name!r} has a Delta prior. Use numpyro.deterministic.")
     if fn.support.is_discrete:
-        if not fn.has_enumerate_support and not predicting:
+        if not fn.has_enumerate_support:
             raise ModelError(
                 f"Site {name!r} is a discrete latent that NumPyro cannot enumerate. "
                 "Observe it, give it a finite support, or sum it out yourself."
             )
         return [site._replace(role="discrete")]
     free_shape = tuple(bijection(message).inverse_shape(shape))
-    prior = _kind_of_prior(message)
-    scalable = prior == "drawable" and isinstance(unwrapped(fn), LOCATION_SCALE + CORRELATED)
+    scalable = site.prior == "drawable" and isinstance(unwrapped(fn), LOCATION_SCALE + CORRELATED)
     support = getattr(fn.support, "base_constraint", fn.support)
     is_interval = isinstance(support, type(constraints.interval(0, 1)))
     kind = "real" if support is constraints.real else "interval" if is_interval else ""
-    return [
-        site._replace(free_shape=free_shape, prior=prior, location_scale=scalable, support=kind)
-    ]
+    return [site._replace(free_shape=free_shape, location_scale=scalable, support=kind)]
 
 
 def _plates(message: Message, shape: tuple[int, ...], event_dim: int) -> tuple[str | None, ...]:
@@ -314,11 +358,27 @@ def _kind_of_prior(message: Message) -> str:
     wrapped = layers(message["fn"])
     if message["scale"] is not None or isinstance(wrapped[-1], dist.ImproperUniform):
         return "other"
-    if any(isinstance(layer, dist.MaskedDistribution) for layer in wrapped):
+    if is_masked(message["fn"]):
         return "masked"
+    if _has_sampler(message["fn"]):
+        return "drawable"
+    is_numpyros = all(type(layer).__module__.startswith("numpyro.") for layer in wrapped)
+    return "normalised" if is_numpyros else "other"
+
+
+def _is_reweighted(message: Message) -> bool:
+    masks = [getattr(layer, "_mask", None) for layer in layers(message["fn"])]
+    return message["scale"] is not None or any(mask is False for mask in masks)
+
+
+def _has_sampler(fn: dist.Distribution) -> bool:
     try:
-        message["fn"].sample(jax.random.key(0))
+        fn.sample(jax.random.key(0))
     except Exception:  # a sampler can be missing, or need a package that is not installed
-        ours = all(type(layer).__module__.startswith("numpyro.") for layer in wrapped)
-        return "normalised" if ours else "other"
-    return "drawable"
+        return False
+    return True
+
+
+def _placeholder_if_undrawable(message: Message) -> Array | None:
+    is_undrawable = is_unobserved(message) and not _has_sampler(message["fn"])
+    return placeholder(message) if is_undrawable else None

@@ -6,16 +6,19 @@ from typing import Any
 
 import jax
 import numpy as np
+from matplotlib.figure import Figure
 from scipy.spatial import KDTree
 
+from flowlib.inference.continuation import symmetry_of
 from flowlib.models.sites import entry_name
 from flowlib.plots import page
 from flowlib.plots.page import Html
-from flowlib.plots.palette import colour
+from flowlib.plots.palette import INK, colour
 from flowlib.results import clusters, corner
 from flowlib.results.interop import constants
 from flowlib.results.modes import mode_table
 from flowlib.results.result import Result
+from flowlib.results.scales import Scale
 from flowlib.targets.base import Target
 
 MAX_DOTS = 4000
@@ -59,9 +62,16 @@ def pairs(results: Results, names: Sequence[str]) -> Html:
         raise ValueError(f"names must list 1 to {MAX_NAMES} entries; got {len(names)}.")
     last = [*results.values()][-1]
     rows = {m: np.concatenate(columns(r.samples, names, last)) for m, r in results.items()}
-    rows = {method: x[:: -(-len(x) // MAX_DOTS)] for method, x in rows.items()}
-    limits = np.array([corner.limits(own) for own in np.concatenate([*rows.values()]).T])
-    return page.row(_corner(x, names, limits, method) for method, x in rows.items())
+    shared = [
+        corner.Column(_short(name), Scale.of([np.concatenate([x[:, k] for x in rows.values()])]))
+        for k, name in enumerate(names)
+    ]
+    panels = []
+    for method, x in rows.items():
+        figure = Figure(figsize=(4.1, 4.1 if len(names) > 1 else 2.6))
+        corner.draw(figure, [corner.Group(x, colour(method), is_one_mode=False)], shared, INK)
+        panels.append(page.show(figure, method))
+    return page.row(panels)
 
 
 def mode_shares(results: Results) -> dict[str, np.ndarray]:
@@ -69,11 +79,11 @@ def mode_shares(results: Results) -> dict[str, np.ndarray]:
     last = [*results.values()][-1]
     labels = np.argmax([mode.members.ravel() for mode in last.modes], axis=0)
     with jax.enable_x64(True):
-        fold = last.sampler.found.symmetry.fold  # type: ignore[attr-defined]
+        fold = symmetry_of(last).fold
         each = [
             fold(last.target, np.concatenate(r.points_of(last.target))) for r in results.values()
         ]
-    x = clusters.cut_at_gaps(np.concatenate(each), last.description.turns)
+    x = clusters.cut_at_gaps(np.concatenate(each), last.description.coordinate_periods)
     own = x[-len(labels) :]
     within = np.mean([own[labels == label].std(0) for label in np.unique(labels)], axis=0) + 1e-300
     telling = np.argsort(-own.std(0) / within)[:MOST_COMPARED]
@@ -88,7 +98,7 @@ def modes(results: Results, title: str = "") -> Html | None:
     *others, (method, last) = results.items()
     if len(last.modes) < 2:
         return None
-    header, *rows = mode_table(last.modes, last.description.latents)
+    header, *rows = mode_table(last.modes)
     shares, table = mode_shares(results), []
     for index, (number, weight, *places) in enumerate(rows):
         own = slice(index, index + 1 if index + 1 < len(rows) else None)
@@ -129,28 +139,6 @@ def _entries(result: Result) -> list[tuple[str, Any]]:
         if site in result.description.latents
     ]
     return list(filter(None, itertools.chain(*itertools.zip_longest(*sites))))
-
-
-def _corner(x: np.ndarray, names: Sequence[str], limits: np.ndarray, method: str) -> Html:
-    figure, whole = page.panel(width=4.1, height=4.1 if len(names) > 1 else 2.6)
-    whole.remove()
-    grid = figure.add_gridspec(len(names), len(names))
-    for column, row in itertools.combinations_with_replacement(range(len(names)), 2):
-        axes = page.style(figure.add_subplot(grid[row, column], xlim=limits[column]))
-        axes.locator_params(nbins=3, min_n_ticks=2, steps=[1, 2, 2.5, 5, 10])
-        axes.ticklabel_format(useOffset=False)
-        if row == column:
-            axes.hist(x[:, row], 70, range=limits[row], histtype="stepfilled", color=colour(method))
-            axes.set_yticks([])
-            axes.spines["left"].set_visible(False)
-        else:
-            axes.plot(x[:, column], x[:, row], ".", color=colour(method), ms=2, mew=0, alpha=0.5)
-            axes.set_ylim(limits[row])
-            axes.set_ylabel("" if column else _short(names[row]), parse_math=False)
-        axes.set_xlabel(_short(names[column]) if row == len(names) - 1 else "", parse_math=False)
-        axes.tick_params(labelbottom=row == len(names) - 1, labelleft=column == 0)
-        axes.tick_params(axis="x", labelrotation=45 if len(names) > 2 else 0)
-    return page.show(figure, method)
 
 
 def _short(name: str) -> str:

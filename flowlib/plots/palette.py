@@ -4,6 +4,8 @@ The main methods take Okabe and Ito's colour-blind-safe set. Every colour shows 
 a near-black page, and figures name each method too, so colour is never the only cue.
 """
 
+import zlib
+
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 
 INK = "#797979"  # text and axes: the grey with equal contrast on both pages
@@ -26,10 +28,11 @@ COLOURS = {
 
 
 def colour(method: str) -> str:
-    """A method's colour."""
-    if method not in COLOURS:
-        raise ValueError(f"method must be one of {list(COLOURS)}; got {method!r}.")
-    return COLOURS[method]
+    """A method's colour. Any other name gets one of the same colours, and always the same one."""
+    if method in COLOURS:
+        return COLOURS[method]
+    hues = [hue for name, hue in COLOURS.items() if name != "truth"]
+    return hues[zlib.crc32(str(method).encode()) % len(hues)]
 
 
 def shades(method: str) -> LinearSegmentedColormap:

@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
@@ -14,47 +15,74 @@ from numpy.typing import ArrayLike
 
 from flowlib import scores
 from flowlib.flows.base import Flow, check_flow
+from flowlib.inference.driver import infer
 from flowlib.plots import page
 from flowlib.plots.page import Html
 from flowlib.plots.palette import INK, colour, shades
-from flowlib.runtime import checks
+from flowlib.results import scales
+from flowlib.runtime import checks, precision, tables
 from flowlib.targets.base import Target, check_target, pullback
 from flowlib.targets.examples import FILLED
 
-# Half the side of a square about the origin, or (left, right, bottom, top).
-Extent = float | tuple[float, float, float, float]
+Box = tuple[float, float, float, float]  # left, right, bottom, top
+Extent = float | Box  # a number is half the side of a square about the origin
 X, Z = ("x₁", "x₂"), ("z₁", "z₂")
 
 TRAILS = 30  # paths that are drawn as lines
 SIDE, LARGE_SIDE = 2.3, 3.3  # inches: two of the first fit across a phone, and one of the second
 MAX_DOTS = 5000
 PIXELS = 128
+BASE_EXTENT = 3.0  # holds a standard normal, and the checkerboard
+FRAMING_DRAWS = 2000
+NO_POINTS = np.zeros((0, 2))
 
 
 def density(
-    target: Target,
+    target: Target | Flow,
     title: str,
     note: str = "",
     *,
     method: str = "truth",
     through: Flow | None = None,
-    extent: Extent = 3.0,
+    extent: Extent | None = None,
     large: bool = False,
 ) -> Html:
-    """The density of a 2-D target, or of its pullback `through` a flow."""
-    if check_target(target).dim != 2:
+    """The density of a 2-D target or flow, or of a target's pullback `through` a flow.
+
+    With no `extent` the picture frames the mass. For a target that has no exact draws, finding it
+    takes a short run of `infer`.
+    """
+    if not isinstance(target, Flow):
+        check_target(target)
+    if target.dim != 2:
         raise ValueError(f"target must have 2 dimensions to be drawn; got {target.dim}.")
-    left, right, bottom, top = box = _box(extent)
-    centres = (np.arange(PIXELS, dtype=np.float32) + 0.5) / PIXELS
+    if isinstance(target, Flow):
+        if through is not None:
+            raise TypeError("through goes with a Target. A flow's own pullback is a normal.")
+        log_density, labels = target.log_prob, target.columns or X
+    elif through is not None:
+        log_density, labels = pullback(target, through).log_density, Z
+    else:
+        log_density = target.log_density
+        labels = X if target.posterior is None else tuple(target.coordinate_names)
+    if extent is None:
+        box = _box(BASE_EXTENT) if through is not None else _around(_some_draws(target))
+    else:
+        box = _box(extent)
+
+    left, right, bottom, top = box
+    centres = (np.arange(PIXELS) + 0.5) / PIXELS
     grid = np.stack(
         np.meshgrid(left + (right - left) * centres, bottom + (top - bottom) * centres), -1
     )
-    seen = target if through is None else pullback(target, through)
-    values = np.asarray(seen.log_density(grid))
+    # float32 is quicker, but cannot tell neighbouring pixels apart in a box far from the origin.
+    is_far = max(map(abs, box)) > 1e3 * min(right - left, top - bottom)
+    with jax.enable_x64(is_far or precision.is_wide()):
+        values = np.asarray(log_density(grid if is_far else grid.astype(np.float32)))
     finite = np.isfinite(values)
     peak = np.quantile(values[finite], 0.999) if finite.any() else 0.0
     heights = np.exp(np.where(finite, np.minimum(values - peak, 0), -np.inf))
-    figure, axes = _square(box, X if through is None else Z, large=large)
+    figure, axes = _square(box, labels, large=large)
     axes.imshow(heights, shades(method), vmin=0, vmax=1, origin="lower", extent=box, aspect="auto")
     return page.show(figure, title, note)
 
@@ -65,25 +93,34 @@ def draws(
     title: str,
     note: str = "",
     *,
-    extent: Extent = 3.0,
-    labels: tuple[str, str] = X,
+    extent: Extent | None = None,
+    labels: Sequence[str] | None = None,
     board: bool = False,
     marks: ArrayLike | None = None,
     large: bool = False,
 ) -> Html:
-    """Draws shaped (..., 2), over the outline of the `board` or crosses at `marks`."""
-    points = _rows(x)
+    """Draws shaped (..., 2), over the outline of the `board` or crosses at `marks`.
+
+    With no `extent` the picture frames them all. `labels` name the axes, as a table's columns do.
+    """
+    points, crosses = _rows(x), np.zeros((0, 2)) if marks is None else _rows(marks)
+    if extent is None:
+        corners = BASE_EXTENT * np.array([[-1, -1], [1, 1]]) if board else crosses
+        box = _around(points, np.concatenate([crosses, corners]))
+    else:
+        box = _box(extent)
     points = points[:: -(-len(points) // MAX_DOTS)]
-    figure, axes = _square(_box(extent), labels, board=board, large=large)
+    figure, axes = _square(box, labels or tables.columns_of_draws(x) or X, board=board, large=large)
     axes.plot(*points.T, ".", color=colour(method), markersize=2.2, markeredgewidth=0, alpha=0.7)
     if marks is not None:
-        axes.plot(*_rows(marks).T, "+", color=INK, markersize=10)
+        axes.plot(*crosses.T, "+", color=INK, markersize=10)
     return page.show(figure, title, note)
 
 
-def thumbnail(x: ArrayLike, method: str, note: str = "", *, extent: Extent = 3.0) -> Html:
-    """A small histogram of draws with no axes, for a grid of many fits."""
-    points, (left, right, bottom, top) = _rows(x), _box(extent)
+def thumbnail(x: ArrayLike, method: str, note: str = "", *, extent: Extent | None = None) -> Html:
+    """A small histogram of draws with no axes. In a grid of many fits, give all one `extent`."""
+    points = _rows(x)
+    left, right, bottom, top = _around(points) if extent is None else _box(extent)
     points = points[np.isfinite(points).all(1)]
     counts = np.histogramdd(points, 48, ((left, right), (bottom, top)))[0]
     full = np.quantile(counts[counts > 0], 0.9) if counts.any() else 1
@@ -101,11 +138,12 @@ def paths(
     note: str = "",
     *,
     until: float = 1.0,
-    extent: Extent = 3.0,
+    extent: Extent | None = None,
 ) -> Html:
     """Paths shaped (n, times, 2) on even times from 0 to 1: trails, and dots at time `until`."""
     every, now = _moment(points, until)
-    figure, axes = _square(_box(extent), X, board=True, large=True)
+    box = _around(_rows(every)) if extent is None else _box(extent)
+    figure, axes = _square(box, X, board=True, large=True)
     trails = LineCollection(list(every[:TRAILS, : now + 1]), colors=colour(method), linewidths=0.8)
     axes.add_collection(trails, autolim=False)
     axes.plot(*every[:, now].T, ".", color=colour(method), markersize=2, mew=0, alpha=0.5)
@@ -115,12 +153,19 @@ def paths(
 
 
 def velocities(
-    points: ArrayLike, method: str, title: str, note: str = "", *, at: float, extent: Extent = 3.0
+    points: ArrayLike,
+    method: str,
+    title: str,
+    note: str = "",
+    *,
+    at: float,
+    extent: Extent | None = None,
 ) -> Html:
     """The velocity at time `at` of paths shaped (n, times, 2), as the move in a tenth of a unit."""
     every, now = _moment(points, at)
     speeds = np.gradient(every, 1 / (every.shape[1] - 1), axis=1)[:, now]
-    figure, axes = _square(_box(extent), X, board=True, large=True)
+    box = _around(_rows(every)) if extent is None else _box(extent)
+    figure, axes = _square(box, X, board=True, large=True)
     axes.quiver(
         *every[:, now].T, *speeds.T,
         color=colour(method), angles="xy", scale_units="xy", scale=10, width=0.005,
@@ -161,17 +206,23 @@ def cells(x: ArrayLike, method: str, title: str, note: str = "") -> Html:
 
 
 def _square(
-    box: tuple[float, float, float, float],
-    labels: tuple[str, str],
+    box: Box,
+    labels: Sequence[str],
     *,
     board: bool = False,
     large: bool = False,
 ) -> tuple[Figure, Axes]:
-    # Placed by hand: a layout engine would draw each of these many panels twice.
     side = LARGE_SIDE if large else SIDE
-    figure = Figure(figsize=(side, side))
-    margin = 0.5 / side
-    axes = page.style(figure.add_axes((margin, margin, 0.97 - margin, 0.97 - margin)))
+    if max(map(abs, box)) < 100 and min(box[1] - box[0], box[3] - box[2]) >= 3:
+        # The ticks are short, so the axes are placed by hand. A layout engine would draw each of
+        # a notebook's many panels twice.
+        figure, margin = Figure(figsize=(side, side)), 0.5 / side
+        axes = page.style(figure.add_axes((margin, margin, 0.97 - margin, 0.97 - margin)))
+    else:
+        figure, axes = page.panel(width=side, height=side)
+        axes.xaxis.offsetText.set_fontsize(page.FONT_SIZE - 1)
+        axes.yaxis.offsetText.set_fontsize(page.FONT_SIZE - 1)
+        axes.ticklabel_format(scilimits=(-2, 4))
     axes.set(xlim=box[:2], ylim=box[2:])
     for axis, label in zip((axes.xaxis, axes.yaxis), labels, strict=True):
         axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
@@ -184,7 +235,26 @@ def _square(
     return figure, axes
 
 
-def _box(extent: Extent) -> tuple[float, float, float, float]:
+def _some_draws(of: Target | Flow) -> np.ndarray:
+    key = jax.random.key(0)
+    if isinstance(of, Flow) or of.sampler is not None:
+        with jax.enable_x64(True):
+            return np.asarray(of.sample(key, FRAMING_DRAWS))
+    result = infer(key, of, num_samples=FRAMING_DRAWS // 4, progress_bar=False)
+    return np.concatenate(result.points_of(of))
+
+
+def _around(points: np.ndarray, marks: np.ndarray = NO_POINTS) -> Box:
+    """A box that holds all but the rarest of these points, and every one of the marks."""
+    sides = []
+    for values, marked in zip(points.T, marks.T, strict=True):
+        low, high = scales.limits(values)
+        sides += [min([low, *marked]), max([high, *marked])]
+    left, right, bottom, top = map(float, sides)
+    return left, right, bottom, top
+
+
+def _box(extent: Extent) -> Box:
     if np.shape(extent) == (4,):
         left, right, low, high = map(float, checks.finite("extent", extent))
         return left, right, low, high

@@ -1,32 +1,30 @@
 """What a result knows of its target, which it can keep when the model is not at hand."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
-import equinox as eqx
 import numpy as np
 
-from flowlib.flows.parts import Part
 from flowlib.models.charts import Circle, Conditional, Pinned
 from flowlib.models.posterior import Posterior
 from flowlib.targets.base import Target
 
 
-class Description(Part):
+class Description(NamedTuple):
     """A target's name, and how its sites are to be read."""
 
-    name: str = eqx.field(static=True)
-    notes: tuple[str, ...] = eqx.field(static=True)
-    latents: tuple[str, ...] = eqx.field(static=True)
+    name: str
+    notes: tuple[str, ...]
+    latents: tuple[str, ...]
     """The continuous latent sites."""
-    unchecked: tuple[str, ...] = eqx.field(static=True)
+    unchecked: tuple[str, ...]
     """The sites that are drawn exactly, given the others, and so need no diagnostics."""
-    plates: Any
+    plates: dict[str, tuple[str | None, ...]]
     """For each site, the plate along each axis."""
-    periods: Any
+    periods: dict[str, np.ndarray]
     """For each site with angles, each entry's lower bound and period (or 0), on a last axis."""
-    turns: Any
-    """The period of each coordinate, or 0."""
+    coordinate_periods: np.ndarray
+    """The period of each coordinate of the target, or 0."""
 
     @staticmethod
     def of(target: Target) -> "Description":
@@ -56,8 +54,10 @@ def _periods(posterior: Posterior, circles: Mapping[str, Circle]) -> dict[str, n
         name: np.stack([circle.low, circle.period * circle.entries], axis=-1)
         for name, circle in circles.items()
     }
+    # `CircularReparam` makes an angle "x" from an unbounded site "x_unwrapped", and a factor.
+    factors = {site.name for site in posterior.layout.having("factor")}
     for site in posterior.layout.having("deterministic"):
-        if f"{site.name}_unwrapped" in periods:  # as `CircularReparam` names them
+        if f"{site.name}_unwrapped" in periods and f"{site.name}_factor" in factors:
             periods[site.name] = periods[f"{site.name}_unwrapped"]
     return periods
 

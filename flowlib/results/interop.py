@@ -11,6 +11,8 @@ from flowlib.models.posterior import Posterior
 
 Groups = dict[str, dict[str, np.ndarray]]
 UNDRAWN = ("observed_data", "constant_data")  # the groups with no chain or draw
+NOT_SITES = ("sample_stats", "constant_data")
+LEADING = ("chain", "draw")
 
 
 def model_groups(
@@ -42,23 +44,38 @@ def to_arviz(
     import arviz
     import xarray
 
-    variables = {_legal(name) for values in groups.values() for name in values}
-    if unknown := [name for name in dims if _legal(name) not in variables]:
-        raise ValueError(f"dims names {unknown[0]!r}, which is none of {sorted(variables)}.")
+    names = _variable_names(groups)
+    if unknown := [name for name in dims if name not in {*names, *names.values()}]:
+        raise ValueError(f"dims names {unknown[0]!r}, which is none of {sorted(names.values())}.")
+    sites = {names[name] for group in groups if group not in NOT_SITES for name in groups[group]}
     sets = {}
     for group, values in groups.items():
-        lead = [] if group in UNDRAWN else ["chain", "draw"]
+        lead = [] if group in UNDRAWN else list(LEADING)
+        # A dimension may not share its name with a variable beside it, as a plate can with a site.
+        taken = {*LEADING, *sites, *(names[name] for name in values)}
         arrays = {}
         for name, value in values.items():
-            own = dims.get(name) or dims.get(_legal(name)) or plates.get(name, ())
-            axes = _axes(name, own if group != "sample_stats" else (), value.ndim - len(lead))
-            # A dimension may not share its name with a variable, as a plate can with a site.
-            arrays[_legal(name)] = [*lead, *(a + "_dim" * (a in variables) for a in axes)], value
+            by_plate = () if group in NOT_SITES else plates.get(name, ())
+            own = dims.get(name) or dims.get(names[name]) or by_plate
+            axes = _axes(names[name], own, value.ndim - len(lead))
+            arrays[names[name]] = [*lead, *(a + "_dim" * (a in taken) for a in axes)], value
         if arrays:
             sets[group] = xarray.Dataset(arrays, attrs={"inference_library": "flowlib"})
     labelled: dict[str, Any] = _labelled(sets, coords)
     is_old = arviz.__version__.startswith("0.")
     return arviz.InferenceData(**labelled) if is_old else xarray.DataTree.from_dict(labelled)
+
+
+def _variable_names(groups: Groups) -> dict[str, str]:
+    """The name under which ArviZ holds each array: its own, if ArviZ and netCDF allow that."""
+    given = dict.fromkeys(name for values in groups.values() for name in values)
+    names = {name: name for name in given if name == _legal(name) and name not in LEADING}
+    for name in [name for name in given if name not in names]:
+        allowed = _legal(name)
+        while allowed in LEADING or allowed in names.values():
+            allowed += "_"
+        names[name] = allowed
+    return names
 
 
 def _axes(name: str, given: Sequence[str | None], count: int) -> list[str]:
@@ -70,9 +87,8 @@ def _labelled(sets: dict[str, Any], coords: Mapping[str, Any]) -> dict[str, Any]
     axes = {str(axis) for data in sets.values() for axis in data.sizes}
     labels = {}
     for name, values in coords.items():
-        if (
-            axis := next((a for a in (_legal(name), f"{_legal(name)}_dim") if a in axes), None)
-        ) is None:
+        axis = next((a for a in (f"{_legal(name)}_dim", _legal(name)) if a in axes), None)
+        if axis is None:
             raise ValueError(f"coords names {name!r}, which is none of {sorted(axes)}.")
         labels[axis] = values
     return {

@@ -2,35 +2,46 @@
 
 import dataclasses
 import functools
+import importlib
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from flowlib.flows import Flow
-from flowlib.models import labels, prediction
-from flowlib.results import clusters, corner, interop, modes
+from flowlib.models import labels, mistakes, prediction
+from flowlib.results import clusters, interop, modes
 from flowlib.results.description import Description
+from flowlib.results.entries import Labels
 from flowlib.results.modes import Mode
 from flowlib.results.problems import Problem, chain_problems, rounding_problems
 from flowlib.results.statistics import Convergence, convergence
-from flowlib.results.summary import ROWS_PER_SITE, Summary, site_table
+from flowlib.results.summary import ROWS_PER_SITE, Summary, data_frame, site_table
 from flowlib.runtime import checks
-from flowlib.targets.base import Target
+from flowlib.targets import signature
+from flowlib.targets.base import Target, check_target
+from flowlib.targets.signature import Signature
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
+
+    from flowlib.results.plotting import Names, Truths
 
 MAX_CHAINS = 1024
 WORKING_SPACE = 2000  # numbers that a sampler holds for each coordinate of each chain
+# For each method, the module whose `extend` makes more draws. Samplers build results, and so they
+# cannot be imported here.
+SAMPLERS = {
+    "NUTS": "flowlib.sampling.hamiltonian",
+    "NeuTra": "flowlib.sampling.hamiltonian",
+    "infer": "flowlib.inference.outcome",
+}
 
-
-class Sampler(Protocol):
-    """A sampler that has finished adapting, and the state of its chains."""
-
-    def extend(
-        self, result: "Result", key: Array, num_samples: int, progress_bar: bool
-    ) -> "Result": ...
+PlainData = dict[str, Any]  # arrays, flows, numbers and text, in dicts and tuples
 
 
 class Sites(NamedTuple):
@@ -39,6 +50,18 @@ class Sites(NamedTuple):
     values: dict[str, np.ndarray]
     rounded: dict[str, np.ndarray]
     """For each latent, the draws in which it has been rounded to a bound."""
+
+    @staticmethod
+    def at(target: Target, x: np.ndarray, seed: int) -> "Sites":
+        """The sites at points shaped (chain, draw, dim). `seed` is for any discrete ones."""
+        if (posterior := target.posterior) is None:
+            return Sites({"x": x}, {})
+        with jax.enable_x64(True):
+            found = posterior.sites_at(x)
+            values = found["latents"] | found["deterministic"]
+            if posterior.layout.having("discrete"):
+                values = labels.complete(posterior.model, values, seed)
+        return Sites(posterior.in_order(values), found["rounded"])
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +81,8 @@ class Result:
     """The sampler's statistics, each shaped (chain, draw), under ArviZ's names."""
     num_gradients: int
     """Gradients of the target, with warm-up and any search. Three plain densities count as one."""
-    sampler: Sampler
+    chains: PlainData
+    """Where the chains are and how they move, from which `extend` goes on."""
     description: Description
     seed: int
     """Of the draws of any discrete sites."""
@@ -67,16 +91,16 @@ class Result:
     notes: tuple[str, ...] = ()
     log_evidence: float | None = None
     log_evidence_error: float | None = None
-    stages: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The record of each of `infer`'s stages."""
+    stages: PlainData = dataclasses.field(default_factory=dict)
+    """A record of each of `infer`'s stages. What it holds can differ between versions."""
     copies: int = 1
     """How many times the model's symmetries repeat each mode."""
     folded: "Result | None" = None
     """If there are several copies, the same draws all moved into one of them."""
     stored: Sites | None = None
     """The sites as they were saved, which stand in for the model."""
-    signature: Any = None
-    """How to know the model again, if the result was loaded without it."""
+    signature: Signature | None = None
+    """How to know the target again, if the result is without it."""
 
     @staticmethod
     def empty(
@@ -86,15 +110,12 @@ class Result:
         flow: Flow | None,
         num_chains: int,
         num_gradients: int,
-        sampler: Sampler,
         notes: tuple[str, ...],
     ) -> "Result":
         """A result with no draws yet."""
         x, seed = np.zeros((num_chains, 0, target.dim)), int(rng.integers(2**32))
         description = Description.of(target)
-        return Result(
-            method, target, flow, x, {}, num_gradients, sampler, description, seed, (), notes
-        )
+        return Result(method, target, flow, x, {}, num_gradients, {}, description, seed, (), notes)
 
     def lengthened(
         self, x: np.ndarray, stats: Mapping[str, np.ndarray], **changes: Any
@@ -107,6 +128,10 @@ class Result:
         x = np.concatenate([self.unconstrained, x], axis=1) if self.unconstrained.size else x
         return dataclasses.replace(self, unconstrained=x, stats=joined, stored=None, **changes)
 
+    def refolded(self, x: np.ndarray, sites: Sites | None = None) -> "Result":
+        """This result with x as its draws, which are its own moved into one symmetric copy."""
+        return dataclasses.replace(self, unconstrained=x, stored=sites, folded=None, copies=1)
+
     @property
     def samples(self) -> dict[str, np.ndarray]:
         """Each site's draws, constrained and shaped (chain, draw, *site shape)."""
@@ -117,14 +142,7 @@ class Result:
         """The values behind `samples`, which are computed when first asked for."""
         if self.stored is not None:
             return self.stored
-        if (posterior := self.target.posterior) is None:
-            return Sites({"x": self.unconstrained}, {})
-        with jax.enable_x64(True):
-            found = posterior.sites_at(self.unconstrained)
-            values = found["latents"] | found["deterministic"]
-            if posterior.layout.having("discrete"):
-                values = labels.complete(posterior.model, values, self.seed)
-        return Sites(posterior.in_order(values), found["rounded"])
+        return Sites.at(self.target, self.unconstrained, self.seed)
 
     @functools.cached_property
     def diagnostics(self) -> dict[str, Convergence]:
@@ -168,10 +186,12 @@ class Result:
         """The modes, heaviest first, found in all coordinates jointly."""
         own = self.folded or self
         chains, draws, _ = own.unconstrained.shape
-        x = clusters.cut_at_gaps(np.concatenate(own.unconstrained), self.description.turns)
+        x = clusters.cut_at_gaps(
+            np.concatenate(own.unconstrained), self.description.coordinate_periods
+        )
         groups = self.stats.get("component", np.repeat(np.arange(chains), draws))
         found = clusters.label_modes(x, groups.ravel()).reshape(chains, draws)
-        return modes.from_labels(found, self.copies, own.samples, self.description.periods)
+        return modes.from_labels(found, self.copies, own.samples, self.description)
 
     def points_of(self, target: Target) -> np.ndarray:
         """The draws as points of `target`, which may be this model in other coordinates."""
@@ -181,32 +201,62 @@ class Result:
             return np.asarray(target.unconstrain(self.samples))
 
     def summary(
-        self,
-        labels: Mapping[str, Sequence[Any]] | None = None,
-        *,
-        max_entries: int | None = ROWS_PER_SITE,
+        self, labels: Labels | None = None, *, max_entries: int | None = ROWS_PER_SITE
     ) -> Summary:
         """The verdict, the modes and the sites: text that also shows as HTML in a notebook.
 
-        `labels` names the entries along a plate, or along a site's first axis. Pass
-        `max_entries=None` to show every entry of every site.
+        Args:
+            labels: As for `table`.
+            max_entries: How many entries of each site to show. None shows them all.
         """
-        own, about = self.folded or self, self.description
-        rows = {name: np.concatenate(draws) for name, draws in own.samples.items()}
+        own = self.folded or self
         most = None if max_entries is None else checks.count("max_entries", max_entries)
-        tables = [
-            site_table(rows, about.periods, own.diagnostics, labels or {}, about.plates, most)
-        ]
+        tables = [site_table(own._rows, self.description, own.diagnostics, labels, most)]
         if len(self.modes) > 1:
-            tables.insert(0, modes.mode_table(self.modes, about.latents))
+            tables.insert(0, modes.mode_table(self.modes, labels))
         return Summary.of(self._title(), list(map(str, self.problems)), tables, self._footnotes())
 
-    def plot(self, sites: Sequence[str] | None = None) -> Any:
-        """A corner plot in the model's own units, coloured by mode, as a Matplotlib `Figure`.
+    def table(self, labels: Labels | None = None) -> "pandas.DataFrame":
+        """Every entry's mean, deviation, quantiles and diagnostics, as a pandas `DataFrame`.
 
-        `sites` lists sites, or entries such as "theta[3]". By default the first latents are shown.
+        It is over all modes together. Each of `modes` has a `table` of its own.
+
+            result.table({"county": names, "sigma": "noise"}).to_latex()
+
+        Args:
+            labels: A dict. For a site or an entry, a string is the name to show. For a plate, a
+                list names the entries along it. For a site, a list names those along its first
+                axis, and a list of lists those along each axis.
         """
-        return corner.corner(self.modes, sites, self.description.latents)
+        own = self.folded or self
+        return data_frame(own._rows, self.description, own.diagnostics, labels)
+
+    def plot(
+        self,
+        sites: "Names | None" = None,
+        labels: Labels | Sequence[str] | None = None,
+        truths: "Truths | None" = None,
+        log: "Names" = (),
+    ) -> "Figure":
+        """A corner plot in the model's own units, as a Matplotlib `Figure`.
+
+        Each mode has its own colour, its own 68% and 95% contours, and its median and 68% interval
+        over each histogram. An axis is broken where modes are narrow and far apart.
+
+            result.plot(["period", "e"], labels={"e": "$e$"}, truths={"period": 12.3}, log="period")
+
+        Args:
+            sites: Sites, or entries such as "theta[3]". By default, the smallest latent sites.
+            labels: As for `table`, where a name may hold $formulas$; or one name for each entry
+                that is shown.
+            truths: Values to mark: a dict by site or by entry, or one for each entry that is shown.
+            log: The sites or entries that get logarithmic axes.
+        """
+        from flowlib.results.plotting import figure_of  # Matplotlib is slow to import
+
+        members = {f"mode {n}: {m.share}": m.members.ravel() for n, m in enumerate(self.modes)}
+        rows = (self.folded or self)._rows
+        return figure_of(rows, self.description, members, sites, labels, truths, log)
 
     def extend(self, key: Array, num_samples: int, *, progress_bar: bool = True) -> "Result":
         """A new result with `num_samples` more draws in each chain, and no new fit."""
@@ -215,8 +265,11 @@ class Result:
         checks.draws(
             "num_samples", have + num_samples, chains * self.require_target("extend").width
         )
+        # The same key, used again on the longer result, must not bring the same proposals.
+        rng = checks.generator(key, have)
         with jax.enable_x64(True):
-            return self.sampler.extend(self, checks.key(key), num_samples, progress_bar)
+            sampler = importlib.import_module(SAMPLERS[self.method])
+            return sampler.extend(rng, self, num_samples, progress_bar)
 
     def predict(
         self,
@@ -233,9 +286,9 @@ class Result:
         if (posterior := self.require_target("predict").posterior) is None:
             raise TypeError("predict needs a NumPyro model, and this result is of a plain Target.")
         rng, batch = checks.generator(key), self.unconstrained.shape[:2]
+        mistakes.check_unchanged(posterior, self.unconstrained[:, -1])
         model = prediction.with_arguments(posterior.model, model_args, model_kwargs)
-        rows = {name: np.concatenate(draws) for name, draws in self.samples.items()}
-        drawn = prediction.predict(rng, posterior.model, model, rows)
+        drawn = prediction.from_posterior(rng, posterior, model, self._rows)
         if broken := [name for name, value in drawn.items() if np.isnan(value).any()]:
             message = f"Some predictions of {broken[0]} are NaN. Check model_args for NaN."
             warnings.warn(message, stacklevel=2)
@@ -265,15 +318,42 @@ class Result:
         """The target, for something that cannot be done without it."""
         if self.target is None:
             raise ValueError(
-                f"{action} needs the model, and this result was loaded without it. "
-                "Pass it back: flowlib.load(path, target=flowlib.Target.from_numpyro(model, args))."
+                f"{action} needs the model, which a saved or pickled result does not hold. Give it "
+                "back: target = flowlib.Target.from_numpyro(model, args), and then "
+                "result.with_target(target) or flowlib.load(path, target=target)."
             )
         return self.target
 
     def without_target(self) -> "Result":
         """The same result with no reference to the model, and so with no code in it."""
-        folded = self.folded and self.folded.without_target()
-        return dataclasses.replace(self, target=None, stored=self.sites, folded=folded)
+        if self.target is None:
+            return self
+        known_by = signature.of(self.target, self.unconstrained)
+        return dataclasses.replace(self.holding(None), signature=known_by)
+
+    def with_target(self, target: Target) -> "Result":
+        """The result with its model again, as after it has come from a file or another process.
+
+        Another model, or other data, is refused.
+
+            result = future.result().with_target(flowlib.Target.from_numpyro(model, (x, y)))
+        """
+        known_by = self.without_target().signature
+        assert known_by is not None
+        return self.holding(signature.matching(check_target(target), known_by))
+
+    def holding(self, target: Target | None) -> "Result":
+        """The result with a target that is known to be its own, and is in its coordinates."""
+        folded = self.folded and self.folded.holding(target)
+        return dataclasses.replace(self, target=target, stored=self.sites, folded=folded)
+
+    @property
+    def _rows(self) -> dict[str, np.ndarray]:
+        """Each site's draws with the chains end to end."""
+        return {
+            name: own.reshape(own.shape[0] * own.shape[1], *own.shape[2:])
+            for name, own in self.samples.items()
+        }
 
     @functools.cached_property
     def _computed(self) -> dict[str, Convergence]:
@@ -300,7 +380,7 @@ class Result:
     def _footnotes(self) -> list[str]:
         notes = [f"{self.num_gradients:,} gradients, {self.num_divergences:,} divergences."]
         if self.num_divergences and "divergences" not in {p.code for p in self.problems}:
-            notes.append("Those are rare, or where the flow's jumps reach anyway.")
+            notes.append("Those are too few to bias the draws, or lie where jumps reach anyway.")
         if self.log_evidence is not None:
             notes.append(f"Log evidence {self.log_evidence:.3f} ± {self.log_evidence_error:.2g}.")
         if self.copies > 1:

@@ -14,7 +14,9 @@ from scipy.special import ndtri
 from flowlib.runtime import compute
 
 LEAST_DRAWS = 8  # in a chain, for any diagnostic
-ROUNDING = 1e-13  # an entry that varies by less than this share of itself is constant
+# An entry that varies by less than this share of itself is constant: in float64, and in float32.
+ROUNDING, NARROW_ROUNDING = 1e-13, 5e-7
+CANCELLED, CANCELLED_BITS = 1e-5, 10  # see `is_constant`
 QUANTILES = (0.05, 0.5, 0.95)
 NUMBERS_AT_ONCE = 250_000
 
@@ -27,13 +29,39 @@ class Convergence(NamedTuple):
     ess_tail: np.ndarray
 
 
+def is_constant(draws: np.ndarray) -> np.ndarray:
+    """Which entries of draws shaped (draw, ...) differ by no more than rounding errors.
+
+    The diagonal of L Lᵀ is such an entry, and so is a sum that is constrained to zero. That sum is
+    told from a quantity in tiny units by its digits. What is left when numbers cancel is a small
+    multiple of their last bit, where a real quantity has all of its bits.
+    """
+    low, high, some = draws.min(0).astype(float), draws.max(0).astype(float), draws[:64]
+    with np.errstate(all="ignore"):
+        size = np.maximum(np.abs(low), np.abs(high))
+        is_narrow = (some == some.astype(np.float32)).all(0) & (high - low < 1)
+        is_level = high - low <= np.where(is_narrow, NARROW_ROUNDING, ROUNDING) * size
+        in_last_bits = np.ldexp(some.astype(float), CANCELLED_BITS - np.frexp(size)[1])
+        is_cancelled = (size < CANCELLED) & (in_last_bits == in_last_bits.round()).all(0)
+    return (low == high) | ((is_level | is_cancelled) & np.isfinite(size))
+
+
+def constant_value(draws: np.ndarray) -> float:
+    """The value of one entry that `is_constant`, without its rounding errors."""
+    low, high = float(draws.min()), float(draws.max())
+    if low == high:
+        return low
+    if high - low > NARROW_ROUNDING * max(abs(low), abs(high)):
+        return 0.0
+    return round((low + high) / 2, -int(np.ceil(np.log10(2 * (high - low)))))
+
+
 def convergence(draws: np.ndarray) -> Convergence:
     """Diagnostics of draws shaped (chain, draw, ...). They use ranks, so draws may be infinite."""
     columns = draws.reshape(*draws.shape[:2], -1)
     out = np.full((3, columns.shape[2]), np.nan)
-    low, high = columns.min((0, 1)).astype(float), columns.max((0, 1)).astype(float)
-    with np.errstate(invalid="ignore"):
-        varying = np.flatnonzero(high - low > ROUNDING * np.minimum(np.abs(low), np.abs(high)))
+    is_nan = np.isnan(columns.min((0, 1)))
+    varying = np.flatnonzero(~is_constant(columns.reshape(-1, columns.shape[2])) & ~is_nan)
     if draws.shape[1] >= LEAST_DRAWS and len(varying):
         width = max(1, NUMBERS_AT_ONCE // (draws.shape[0] * draws.shape[1]))
         groups = [varying[start : start + width] for start in range(0, len(varying), width)]

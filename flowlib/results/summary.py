@@ -1,13 +1,18 @@
 """Draws in words and tables, as text and as HTML."""
 
 import html
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flowlib.results.statistics import Convergence
+from flowlib.results import entries
+from flowlib.results.description import Description
+from flowlib.results.entries import Labels, Naming
+from flowlib.results.statistics import Convergence, constant_value, is_constant
+
+if TYPE_CHECKING:
+    import pandas
 
 Table = list[tuple[str, ...]]  # the first row is the header
 ROWS_PER_SITE = 12
@@ -47,85 +52,94 @@ class Summary(str):
 
 
 def site_table(
-    rows_of_draws: Mapping[str, np.ndarray],
-    periods: Mapping[str, np.ndarray],
+    draws: Mapping[str, np.ndarray],
+    about: Description,
     diagnostics: Mapping[str, Convergence],
-    labels: Mapping[str, Sequence[Any]],
-    plates: Mapping[str, Sequence[str | None]],
+    labels: Labels | None,
     max_entries: int | None,
 ) -> Table:
-    """The moments of each entry, and its diagnostics if there are any."""
-    known = {*rows_of_draws, *itertools.chain(*plates.values())} - {None}
-    if unknown := [name for name in labels if name not in known]:
-        raise ValueError(
-            f"labels names {unknown[0]!r}, which is none of {sorted(map(str, known))}."
-        )
+    """The moments of each entry, and its diagnostics if there are any, as text.
+
+    `draws` holds each site's, shaped (draw, *site shape).
+    """
+    naming = Naming({site: own.shape[1:] for site, own in draws.items()}, about.plates, labels)
     header = ("site", "mean", "sd", "5%", "95%")
-    table: list[tuple[str, ...]] = [
-        (*header, "ess_bulk", "ess_tail", "r_hat") if diagnostics else header
-    ]
-    for name, draws in rows_of_draws.items():
-        shape, checks = draws.shape[1:], diagnostics.get(name)
-        axes = _axis_labels(name, shape, plates.get(name, ()), labels)
-        shown = list(itertools.islice(np.ndindex(shape), max_entries))
-        for index in shown:
-            place = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
-            period = periods[name][(*index, slice(None))] if name in periods else None
-            row = f"{name}[{place}]" if index else name, *moments(draws[(..., *index)], period)
-            table.append(
-                row if checks is None else row + _checks(*(float(c[index]) for c in checks))
-            )
-        if left := int(np.prod(shape)) - len(shown):
+    table: Table = [(*header, "ess_bulk", "ess_tail", "r_hat") if diagnostics else header]
+    for site, own in draws.items():
+        shown, checks = naming.entries(site, max_entries), diagnostics.get(site)
+        for entry in shown:
+            row = [naming.label(entry), *moments(entries.column(entry, draws, about.periods))]
+            if checks is not None:
+                row += _checks(*(float(values[entry.place]) for values in checks))
+            table.append(tuple(row))
+        if left := own[0].size - len(shown):
             if checks is None:
-                table.append((f"{name}: {left} more", *[""] * 4))
+                table.append((f"{site}: {left} more", *[""] * 4))
                 continue
             r_hat, bulk, tail = (values.ravel()[len(shown) :] for values in checks)
             worst = _checks(np.fmax.reduce(r_hat), np.fmin.reduce(bulk), np.fmin.reduce(tail))
-            table.append((f"{name}: worst of {left} more", *[""] * 4, *worst))
+            table.append((f"{site}: worst of {left} more", *[""] * 4, *worst))
     return table
 
 
-def moments(draws: np.ndarray, circle: np.ndarray | None) -> tuple[str, str, str, str]:
-    """The mean, the deviation and a 90% interval, with digits enough to resolve the deviation.
+def data_frame(
+    draws: Mapping[str, np.ndarray],
+    about: Description,
+    diagnostics: Mapping[str, Convergence],
+    labels: Labels | None,
+) -> "pandas.DataFrame":
+    """The same table as numbers, with the median too, and with every entry."""
+    import pandas  # slow to import
 
-    `circle` holds an angle's lower bound and period. Its draws are then measured around their
-    circular mean, and an interval that crosses the seam runs past a bound.
-    """
-    draws = draws.astype(float)
-    if circle is not None and circle[1] > 0:
-        draws = unwrapped(draws, *circle)
+    naming = Naming({site: own.shape[1:] for site, own in draws.items()}, about.plates, labels)
+    frames = []
+    for site, own in draws.items():
+        if not (listed := naming.entries(site)):
+            continue
+        x = own.reshape(len(own), -1).astype(float)
+        if site in about.periods:
+            x = np.column_stack([entries.column(entry, draws, about.periods) for entry in listed])
+        with np.errstate(invalid="ignore"):
+            low, median, high = np.quantile(x, [0.05, 0.5, 0.95], axis=0)
+            numbers = np.column_stack([x.mean(0), x.std(0), low, median, high])
+        for index in np.flatnonzero(is_constant(x)):
+            numbers[index], numbers[index, 1] = constant_value(x[:, index]), 0.0
+        names = pandas.Index([naming.label(entry) for entry in listed], name="site")
+        frame = pandas.DataFrame(numbers, names, ["mean", "sd", "5%", "50%", "95%"])
+        if site in diagnostics:
+            r_hat, bulk, tail = map(np.ravel, diagnostics[site])
+            frame = frame.assign(ess_bulk=bulk, ess_tail=tail, r_hat=r_hat)
+        frames.append(frame)
+    return pandas.concat(frames)
+
+
+def moments(draws: np.ndarray) -> tuple[str, str, str, str]:
+    """The mean, the deviation and a 90% interval, with digits enough to resolve the deviation."""
+    if is_constant(draws):
+        value = f"{constant_value(draws):.10g}"
+        return value, "0", value, value
     with np.errstate(all="ignore"):
         mean, spread, (low, high) = draws.mean(), draws.std(), np.quantile(draws, [0.05, 0.95])
     if not 0 < spread < np.inf:
         return f"{mean:.6g}", f"{spread:.3g}", f"{low:.6g}", f"{high:.6g}"
-    places = SPREAD_DIGITS - 1 - int(np.floor(np.log10(spread)))
+    places = _places(spread, SPREAD_DIGITS)
 
     def written(value: float) -> str:
         if places in PLAIN_PLACES:
-            return f"{value:.{max(places, 0)}f}"
+            return with_error_digits(value, spread, SPREAD_DIGITS)
         digits = places + int(np.floor(np.log10(max(abs(value), spread))))
         return f"{value:.{min(digits, 16)}e}"
 
     return written(mean), written(spread), written(low), written(high)
 
 
-def unwrapped(angles: np.ndarray, low: float, period: float) -> np.ndarray:
-    """Angles within half a turn of their circular mean, which lies between the bounds."""
-    mean = np.angle(np.exp(2j * np.pi * (angles - low) / period).mean()) / (2 * np.pi) % 1
-    start = low + period * (mean - 0.5)
-    return start + (angles - start) % period
+def with_error_digits(value: float, error: float, digits: int) -> str:
+    """A value to the decimal place at which its error has so many significant digits."""
+    return f"{value:z.{max(_places(error, digits), 0)}f}"
 
 
-def _axis_labels(
-    name: str, shape: tuple[int, ...], plates: Sequence[str | None], labels: Mapping[str, Any]
-) -> list[Sequence[Any]]:
-    axes: list[Sequence[Any]] = []
-    for axis, length in enumerate(shape):
-        key: Any = name if axis == 0 and name in labels else plates[axis] if plates else None
-        axes.append(list(labels[key]) if key in labels else range(length))
-        if len(axes[-1]) != length:
-            raise ValueError(f"labels[{key!r}] has {len(axes[-1])} entries, and needs {length}.")
-    return axes
+def _places(error: float, digits: int) -> int:
+    return digits - 1 - int(np.floor(np.log10(error)))
 
 
 def _checks(r_hat: float, bulk: float, tail: float) -> tuple[str, str, str]:

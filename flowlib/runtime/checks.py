@@ -33,12 +33,23 @@ def key(value: Any) -> Array:
     raise TypeError(f"key must be one JAX key, such as jax.random.key(0); got {_brief(value)}.")
 
 
-def generator(value: Any) -> np.random.Generator:
-    """A NumPy generator seeded by a JAX key. Drawing on the host needs no compilation."""
+def usual_key(value: Any) -> Array:
+    """A key of JAX's default generator, for code that was traced with one."""
+    value = key(value)
+    if value.dtype == jax.eval_shape(jax.random.key, 0).dtype:
+        return value
+    return jax.random.key(jax.random.bits(value, dtype=np.uint32))
+
+
+def generator(value: Any, *more: int) -> np.random.Generator:
+    """A NumPy generator seeded by a JAX key, and by any more numbers.
+
+    Drawing on the host needs no compilation.
+    """
     value = key(value)
     if is_traced(value):
         raise TypeError("key is being traced. Call this function outside jit and vmap.")
-    return np.random.default_rng(np.asarray(jax.random.key_data(value)))
+    return np.random.default_rng([*np.asarray(jax.random.key_data(value)).tolist(), *more])
 
 
 def new_key(rng: np.random.Generator) -> Array:

@@ -238,15 +238,30 @@ def map_in_turn(
     threaded = count > 1 and count * cost > WORTH_A_THREAD
     stride = min(block, math.ceil(count / _cores())) if threaded else block
 
-    def run(start: int) -> Any:
+    # Blocks are written straight into the output, so that a large one is never held twice. Its
+    # shapes are known once any block has been computed.
+    output: list[Any] = []
+    allocating = threading.Lock()
+
+    def run(start: int) -> None:
         size = min(stride, count - start)
         padded = jax.tree.map(lambda leaf: _padded(leaf[start : start + size], block), rows)
-        found = _rows_in_turn(function, shared, padded, np.int32(size))
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[:size], found)
+        found = to_host(_rows_in_turn(function, shared, padded, np.int32(size)))
+        with allocating:
+            if not output:
+                output.append(
+                    jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), found)
+                )
+        for whole, part in zip(jax.tree.leaves(output[0]), jax.tree.leaves(found), strict=True):
+            whole[start : start + size] = part[:size]
 
     starts = range(0, max(count, 1), stride)
-    blocks = parallel(run, starts) if threaded else map(run, starts)
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
+    if threaded:
+        parallel(run, starts)
+    else:
+        for start in starts:
+            run(start)
+    return output[0]
 
 
 def map_model(function: Callable[..., Any], shared: Any, points: Any, *, width: int = 1) -> Any:

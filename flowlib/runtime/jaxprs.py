@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 # rule(equation, *inputs) gives the equation's outputs as a list.
@@ -188,14 +189,29 @@ def hoisted(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any
 
 
 def loop_parts(equation: Any, inputs: Sequence[Any], rules: Rules) -> tuple[Any, Any, list[Any]]:
-    """The test, the body and the starting state of a while loop."""
+    """The test, the body and the starting state of a while loop, as `lax.while_loop` takes them.
+
+    Under `vmap` a loop has one test for each row, which `lax.while_loop` itself would refuse. Such
+    a loop runs until every row has finished, and the rows that finish early keep their state.
+    """
     given = equation.params
     first, second = given["cond_nconsts"], given["cond_nconsts"] + given["body_nconsts"]
-    return (
-        lambda state: call(given["cond_jaxpr"], [*inputs[:first], *state], rules)[0],
-        lambda state: call(given["body_jaxpr"], [*inputs[first:second], *state], rules),
-        list(inputs[second:]),
-    )
+    is_batched = given["cond_jaxpr"].out_avals[0].ndim > 0
+
+    def unfinished(state: list[Any]) -> Any:
+        return call(given["cond_jaxpr"], [*inputs[:first], *state], rules)[0]
+
+    def body(state: list[Any]) -> list[Any]:
+        after = call(given["body_jaxpr"], [*inputs[first:second], *state], rules)
+        if not is_batched:
+            return after
+        rows = unfinished(state)
+        return [
+            jnp.where(jnp.expand_dims(rows, range(rows.ndim, new.ndim)), new, old)
+            for new, old in zip(after, state, strict=True)
+        ]
+
+    return lambda state: jnp.any(unfinished(state)), body, list(inputs[second:])
 
 
 def _open(equation: Any, inputs: list[Any], rules: Rules) -> Sequence[Any]:

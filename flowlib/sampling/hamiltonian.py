@@ -5,22 +5,20 @@ import itertools
 import math
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 
 from flowlib.flows import Flow
-from flowlib.flows.parts import Part
 from flowlib.models import mistakes
 from flowlib.results.problems import Problem
-from flowlib.results.result import Result, check_sizes
+from flowlib.results.result import PlainData, Result, check_sizes
 from flowlib.runtime import checks, compute, jaxprs
 from flowlib.runtime.progress import Advance, progress
 from flowlib.sampling import chains, coverage, findings
 from flowlib.sampling.chains import Trace
 from flowlib.sampling.kernel import Info, Kernel, Moves, Tuning
-from flowlib.targets.base import Target, check_target, nowhere_finite, pullback
+from flowlib.targets.base import Target, check_start, check_target, pullback
 
 GOOD_JUMPS = 0.75  # a rate of acceptance at which jumps alone give nearly independent draws
 TREE_BUDGET = 8  # with such jumps, the gradients that trees may take for each draw
@@ -90,36 +88,59 @@ def neutra(
     )  # fmt: skip
 
 
-class HamiltonianChains(Part):
+def extend(
+    rng: np.random.Generator, result: Result, num_samples: int, progress_bar: bool
+) -> Result:
+    """A result of `nuts` or `neutra` with more draws."""
+    target, flow, kept = result.require_target("extend"), result.flow, result.chains
+    sampler = HamiltonianChains(
+        kept["positions"],
+        chains.start_tuning(kept["step_size"], kept["inverse_mass"]),
+        Moves(**kept["moves"]),
+        kept["max_tree_depth"],
+        _cost(target, flow),
+    )
+    with progress(result.method, num_samples, progress_bar) as advance:
+        moved, trace = sampler.run(rng, target, flow, num_samples, advance)
+    x, stats = trace.y, chains.statistics(sampler.moves, trace.info)
+    if flow is not None:
+        x, log_det = compute.to_host(flow.forward_and_log_det(x))
+        stats["lp"] = stats["lp"] - log_det
+    proposed = kept["proposal_log_weights"]
+    if sampler.moves.jumps:
+        proposed = np.append(proposed, trace.info.proposed)
+    result = result.lengthened(
+        x,
+        stats,
+        chains=kept | {"positions": moved.z, "proposal_log_weights": proposed},
+        num_gradients=result.num_gradients + chains.gradients(sampler.moves, trace.info),
+    )
+    found: list[Problem] = findings.divergences(result.stats, proposed)
+    found += findings.slow_energy(result.stats)
+    found += [] if flow is None else coverage.cut_off(target, flow)
+    return dataclasses.replace(result, findings=tuple(found))
+
+
+@dataclasses.dataclass(frozen=True)
+class HamiltonianChains:
     """Where the chains of `nuts` or `neutra` are, and how they are tuned."""
 
-    z: Any
+    z: np.ndarray
     tuning: Tuning
     moves: Moves
-    proposed: Any
-    """The log weights of the jumps' proposals since warm-up."""
-    depth: int = eqx.field(static=True)
-    cost: float = eqx.field(static=True)
+    depth: int
+    cost: float
 
-    def extend(self, result: Result, key: Array, num_samples: int, progress_bar: bool) -> Result:
-        target, flow = result.require_target("extend"), result.flow
-        with progress(result.method, num_samples, progress_bar) as advance:
-            moved, trace = self.run(checks.generator(key), target, flow, num_samples, advance)
-        x, stats = trace.y, chains.statistics(self.moves, trace.info)
-        if flow is not None:
-            x, log_det = compute.to_host(flow.forward_and_log_det(x))
-            stats["lp"] = stats["lp"] - log_det
-        proposed = np.append(self.proposed, trace.info.proposed if self.moves.jumps else [])
-        result = result.lengthened(
-            x,
-            stats,
-            sampler=dataclasses.replace(moved, proposed=proposed),
-            num_gradients=result.num_gradients + chains.gradients(self.moves, trace.info),
-        )
-        found: list[Problem] = findings.divergences(result.stats, proposed)
-        found += findings.slow_energy(result.stats)
-        found += [] if flow is None else coverage.cut_off(target, flow)
-        return dataclasses.replace(result, findings=tuple(found))
+    def to_plain(self) -> PlainData:
+        """What a result keeps of chains that have just been tuned."""
+        return {
+            "positions": self.z,
+            "step_size": chains.tuned_steps(self.tuning),
+            "inverse_mass": self.tuning.inverse_mass,
+            "max_tree_depth": self.depth,
+            "moves": self.moves.to_plain(),
+            "proposal_log_weights": np.zeros(0),
+        }
 
     def run(
         self, rng: np.random.Generator, target: Target, flow: Flow | None, n: int, advance: Advance
@@ -165,20 +186,26 @@ def _sample(
     accept = checks.number("target_accept_prob", accept, below=1)
     method = "NUTS" if flow is None else "NeuTra"
     with jax.enable_x64(True), mistakes.naming_sites(target.posterior):
-        seen = target if flow is None else pullback(target, flow)
+        cost = _cost(target, flow)
         z = _starting_points(rng, target, flow, num_chains)
         sampler = HamiltonianChains(
             z,
             chains.start_tuning(FIRST_STEP, np.ones_like(z)),
             Moves(jumps=int(jumps), target_accept=accept, adapt=True),
-            np.zeros(0),
             depth,
-            jaxprs.cost(seen.density, target.dim),
+            cost,
         )
         with progress(method, num_warmup, progress_bar) as advance:
             sampler, spent = _warm_up(rng, sampler, target, flow, num_warmup, advance)
-        empty = Result.empty(rng, method, target, flow, num_chains, spent, sampler, (NO_SEARCH,))
-        return sampler.extend(empty, checks.new_key(rng), num_samples, progress_bar)
+        empty = Result.empty(rng, method, target, flow, num_chains, spent, (NO_SEARCH,))
+        empty = dataclasses.replace(empty, chains=sampler.to_plain())
+        return extend(checks.generator(checks.new_key(rng)), empty, num_samples, progress_bar)
+
+
+def _cost(target: Target, flow: Flow | None) -> float:
+    """About how many multiplications the density takes, as the chains see it."""
+    seen = target if flow is None else pullback(target, flow)
+    return jaxprs.cost(seen.density, target.dim)
 
 
 def _warm_up(
@@ -189,7 +216,7 @@ def _warm_up(
     steps: int,
     advance: Advance,
 ) -> tuple[HamiltonianChains, int]:
-    """The sampler, tuned and frozen, and the gradients that this took."""
+    """The sampler once it is tuned, and the gradients that this took."""
     spent, period = 0, 1
     for size, sets_mass in _windows(steps):
         # Jumps serve to estimate the mass, but only trees can tune the step size.
@@ -201,10 +228,7 @@ def _warm_up(
             variance = (size * trace.y.var(1) + 5e-3 * sampler.tuning.inverse_mass) / (size + 5)
             tuning = chains.start_tuning(chains.tuned_steps(sampler.tuning), variance)
             sampler = dataclasses.replace(sampler, tuning=tuning)
-    tuning = chains.start_tuning(chains.tuned_steps(sampler.tuning), sampler.tuning.inverse_mass)
-    return dataclasses.replace(sampler, tuning=tuning).moving(
-        adapt=False, tree_period=period
-    ), spent
+    return sampler.moving(tree_period=period), spent
 
 
 def _starting_points(
@@ -222,10 +246,9 @@ def _starting_points(
             z, x = z[: max(n, 32)], np.nan_to_num(x[: max(n, 32)])
         totals = np.asarray(target.log_density(x))
         if (finite := np.flatnonzero(np.isfinite(totals))).size:
-            if target.posterior is not None:
-                mistakes.check_meaning(target.posterior, x[finite[:8]], totals[finite[:8]])
-            return z[np.resize(finite, n)]
-    raise nowhere_finite(target, x)
+            break
+    check_start(target, x, totals)
+    return z[np.resize(finite, n)]
 
 
 def _windows(num_warmup: int) -> list[tuple[int, bool]]:

@@ -1,6 +1,7 @@
 """Importance sampling through a flow."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -8,22 +9,41 @@ from jax import Array
 from scipy.special import logsumexp, softmax
 
 from flowlib.flows.base import Flow
+from flowlib.models import mistakes
 from flowlib.results.problems import Problem
+from flowlib.results.result import Sites
 from flowlib.runtime import checks, compute
 from flowlib.sampling.coverage import cut_off, refuse_folds
 from flowlib.sampling.weights import MAX_PARETO_K, efficiency, pareto_k, systematic
-from flowlib.targets.base import Target, check_target
+from flowlib.targets.base import Target, check_somewhere_finite, check_start, check_target
+
+Samples = np.ndarray | dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightedDraws:
     """Draws of a flow, with the weights w = p̃/q that correct them to the target."""
 
-    samples: np.ndarray
-    """Points of the target, shaped (n, dim)."""
+    unconstrained: np.ndarray
+    """The draws as points of the target, shaped (n, dim)."""
     log_weights: np.ndarray
     findings: tuple[Problem, ...] = ()
     """The problems of the flow itself. Read `problems`, which has them all."""
+    model: Target | None = None
+    """The target, if it is a NumPyro model."""
+    seed: int = 0
+    """Of the draws of any discrete sites."""
+
+    @functools.cached_property
+    def samples(self) -> Samples:
+        """The draws in the model's own units: a dict of sites, each shaped (n, *site shape).
+
+        A plain target has no sites, and its draws are one array shaped (n, dim).
+        """
+        if self.model is None:
+            return self.unconstrained
+        sites = Sites.at(self.model, self.unconstrained[None], self.seed)
+        return {name: draws[0] for name, draws in sites.values.items()}
 
     @property
     def weights(self) -> np.ndarray:
@@ -57,10 +77,19 @@ class WeightedDraws:
         )
         return [*self.findings, Problem("heavy_weights", message)]
 
-    def resample(self, key: Array, n: int) -> np.ndarray:
-        """n equally weighted draws."""
-        rng, n = checks.generator(key), checks.draws("n", n, self.samples.shape[1])
-        return self.samples[rng.permutation(systematic(rng, self.weights, n))]
+    def resample(self, key: Array, n: int) -> Samples:
+        """n equally weighted draws, in the same form as `samples`."""
+        samples = self.samples
+        width = sum(array[0].size for array in jax.tree.leaves(samples))
+        rng, n = checks.generator(key), checks.draws("n", n, width)
+        rows = rng.permutation(systematic(rng, self.weights, n))
+        if isinstance(samples, dict):
+            return {name: draws[rows] for name, draws in samples.items()}
+        return samples[rows]
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle holds the sites in place of the model, whose code cannot be kept."""
+        return vars(self) | {"samples": self.samples, "model": None}
 
 
 def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> WeightedDraws:
@@ -76,11 +105,21 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
         x, log_q = compute.to_host(flow.sample_and_log_prob(key, n))
         refuse_folds(log_q)
         findings = cut_off(target, flow)
-        log_weights = np.asarray(target.log_density(np.nan_to_num(x))) - log_q
-    log_weights[np.isnan(log_weights)] = -np.inf
-    if not np.isfinite(log_weights.max()):
-        raise ValueError(
-            "No draw of the flow has a finite weight. Check that the flow was fitted to this "
-            "target, in its unconstrained coordinates."
-        )
-    return WeightedDraws(np.asarray(x), log_weights, tuple(findings))
+        x = np.nan_to_num(x)
+        log_p = np.asarray(target.log_density(x))
+        if np.isfinite(log_p).any():
+            check_start(target, x, log_p)
+        else:
+            check_somewhere_finite(target)  # and if it is, the flow is at fault
+        log_weights = log_p - log_q
+        log_weights[np.isnan(log_weights)] = -np.inf
+        if not np.isfinite(log_weights.max()):
+            raise ValueError(
+                "No draw of the flow has a finite weight. Check that the flow was fitted to this "
+                "target, in its unconstrained coordinates."
+            )
+        # Masked labels scale the whole density, which would show in the evidence.
+        log_weights -= np.nan_to_num(mistakes.log_surplus(target.posterior, x[np.isfinite(log_p)]))
+    model = None if target.posterior is None else target
+    seed = int(checks.generator(key).integers(2**32))
+    return WeightedDraws(x, log_weights, tuple(findings), model, seed)

@@ -46,6 +46,11 @@ class Moves(Part):
     adapt: Any = False
     """Whether the step size is being tuned."""
 
+    def to_plain(self) -> dict[str, float]:
+        """What a result keeps of the moves, once tuning is over."""
+        names = "jumps", "swaps", "tree_period", "max_leapfrogs", "heavy_share", "short_share"
+        return {name: getattr(self, name) for name in names}
+
 
 class Kernel(NamedTuple):
     """A target, a flow for it and the moves to make. Chains are held as points y = component(z)."""

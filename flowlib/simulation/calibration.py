@@ -8,7 +8,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from flowlib.results.problems import Problem
-from flowlib.runtime import checks
+from flowlib.runtime import checks, tables
 from flowlib.simulation.fit import read_simulations
 from flowlib.simulation.model import ConditionalFlow
 
@@ -99,6 +99,7 @@ def calibrate(
     """
     key = checks.key(key)
     checks.instance("flow", flow, ConditionalFlow, "Pass the .flow of fit_posterior's result.")
+    theta = tables.in_order("theta", theta, flow.columns)
     truth, layout, rows = read_simulations(theta, x, least=10)
     checks.points("theta", truth, flow.dim)
     n = checks.draws("num_samples", num_samples, truth.size)

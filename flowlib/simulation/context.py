@@ -11,7 +11,7 @@ import numpy as np
 
 from flowlib.flows.parts import Part, added, frozen
 from flowlib.flows.units import NO_KNEE, Warp, centre_and_spread, fit_warp, squash
-from flowlib.runtime import checks
+from flowlib.runtime import checks, tables
 
 MAX_WIDTH = 1_000_000  # numbers in one observation
 MAX_JOINT = 256  # up to this width, correlations count in what is familiar
@@ -52,7 +52,7 @@ class Layout(Part):
         elif isinstance(x, tuple):
             layout = Layout("tuple", tuple(range(len(x))), ())
         else:
-            layout = Layout("array", _labels(x) if np.ndim(getattr(x, "columns", 0)) else (), ())
+            layout = Layout("array", tables.columns_of_draws(x), ())
         arrays = layout._arrays(x)
         for label, array in arrays.items():
             if array.shape[:1] != (rows,):
@@ -129,23 +129,12 @@ class Layout(Part):
 
     def _arrays(self, x: Any) -> dict[str, Any]:
         if self.kind == "array":
-            if self.names and (labels := _labels(x)) and labels != self.names:
-                if set(labels) != set(self.names):
-                    raise ValueError(f"x must have the columns {list(self.names)}, as in training.")
-                x = x[list(self.names)]
-            return {"x": checks.floats("x", x)}
+            return {"x": checks.floats("x", tables.in_order("x", x, self.names))}
         if self.kind == "dict" and not (isinstance(x, Mapping) and set(x) == set(self.names)):
             raise ValueError(f"x must be a dict with the keys {list(self.names)}, as in training.")
         if self.kind == "tuple" and not (isinstance(x, Sequence) and len(x) == len(self.names)):
             raise ValueError(f"x must be a tuple of {len(self.names)} arrays, as in training.")
         return {f"x[{name!r}]": checks.floats(f"x[{name!r}]", x[name]) for name in self.names}
-
-
-def _labels(x: Any) -> tuple[str, ...]:
-    """The column names of a pandas table, or of one of its rows, if they are distinct strings."""
-    labels = tuple(x.axes[-1]) if hasattr(x, "axes") else ()
-    named = all(isinstance(label, str) for label in labels) and len(set(labels)) == len(labels)
-    return tuple(map(str, labels)) if named else ()
 
 
 class Context(Part):

@@ -16,7 +16,7 @@ from flowlib.fitting.batches import Rows
 from flowlib.flows.compose import stack, unstack
 from flowlib.flows.network import check_size
 from flowlib.flows.ode import MAX_DIM
-from flowlib.runtime import checks
+from flowlib.runtime import checks, tables
 from flowlib.simulation import training, widening
 from flowlib.simulation.committee import Committee, Encoders
 from flowlib.simulation.context import Context, Layout
@@ -27,6 +27,7 @@ from flowlib.simulation.network import ENCODER_DEPTH, Encoder, Trunk
 from flowlib.storage.checkpoints import Checkpoint
 
 MIN_SIMULATIONS = 20
+DEPTH, BATCH_SIZE = 3, 512
 # Below this many simulations every row is needed both to train on and to check with, so a
 # committee is trained. From there on one network does as well, in a third of the time.
 PLENTY, COMMITTEE = 5000, 5
@@ -50,10 +51,10 @@ def fit_posterior(
     beta_max: float | None = None,
     weighting: str | None = None,
     width: int | None = None,
-    depth: int = 3,
+    depth: int = DEPTH,
     num_networks: int | None = None,
     num_steps: int | None = None,
-    batch_size: int = 512,
+    batch_size: int = BATCH_SIZE,
     learning_rate: float = 2e-2,
     weight_decay: float | None = None,
     validation_fraction: float | None = None,
@@ -84,7 +85,7 @@ def fit_posterior(
     draws, layout, rows = read_simulations(theta, x, least=MIN_SIMULATIONS)
     size, dim = draws.shape
     box = _check_bounds(bounds, draws)
-    width = checks.count("width", max(64, 4 * dim) if width is None else width, most=16_384)
+    width = checks.count("width", _usual_width(dim) if width is None else width, most=16_384)
     depth = checks.count("depth", depth, most=64)
     batch_size = checks.draws("batch_size", batch_size, max(4096, layout.width, 8 * width * depth))
     saved = Checkpoint.at(checkpoint)
@@ -102,7 +103,7 @@ def fit_posterior(
     own, inputs = None, layout.width
     if embedding is not None:
         own, inputs = Embedding.of(checks.new_key(rng), embedding, layout.shapes)
-    weights = members * width * (inputs + 3 * width * (depth + ENCODER_DEPTH))
+    weights = members * _count_weights(inputs, width, depth)
     check_size(weights, "Lower width or depth, or summarise x with an embedding.")
     models = [
         training.Model(
@@ -158,8 +159,26 @@ def fit_posterior(
         widening.choose(unseen(models), optimism) if is_widened else (1, 0), "f"
     )
     trunk = Committee(stack([model.trunk for model in models]), spread, blur)
-    flow = ConditionalFlow(path, encoder, trunk, context, dataclasses.replace(frame, spread=spread))
+    frame = dataclasses.replace(frame, spread=spread)
+    columns = tables.columns_of_draws(theta) or None
+    flow = ConditionalFlow(path, encoder, trunk, context, frame, columns)
     return dataclasses.replace(fit, flow=flow)
+
+
+def check_default_networks(dim: int, layout: Layout) -> None:
+    """Refuse an observation that `fit_posterior` at its defaults would refuse, as too large."""
+    remedy = "Have the simulator return a summary of its data."
+    check_size(COMMITTEE * _count_weights(layout.width, _usual_width(dim), DEPTH), remedy)
+    checks.output(BATCH_SIZE, layout.width, remedy)
+
+
+def _usual_width(dim: int) -> int:
+    return max(64, 4 * dim)
+
+
+def _count_weights(inputs: int, width: int, depth: int) -> int:
+    """About how many weights one network has."""
+    return width * (inputs + 3 * width * (depth + ENCODER_DEPTH))
 
 
 def _count_networks(given: Any, size: int, embedding: Any, fraction: Any) -> int:

@@ -15,8 +15,8 @@ from flowlib.fitting.paths import ProbabilityPath
 from flowlib.flows import Chain, ContinuousFlow, Flow
 from flowlib.flows.base import in_own_precision, promote
 from flowlib.flows.ode import MAX_DIM
-from flowlib.flows.parts import Part
-from flowlib.runtime import checks, compute
+from flowlib.flows.parts import Part, added
+from flowlib.runtime import checks, compute, tables
 from flowlib.simulation import solve
 from flowlib.simulation.committee import Committee, Encoders
 from flowlib.simulation.context import Context, Layout, Observations, namespace
@@ -47,6 +47,8 @@ class ConditionalFlow(Part):
     trunk: Any  # a `Trunk` or a `Committee`
     context: Context
     frame: Frame
+    columns: tuple[str, ...] | None = added(static=True)
+    """The names of the parameters, if θ was a table. A table of θ is then read by these names."""
 
     @property
     def dim(self) -> int:
@@ -71,7 +73,8 @@ class ConditionalFlow(Part):
         flow = ContinuousFlow(ConditionedField(self.path, self.trunk, encoded[0]), times)
         probes = np.random.default_rng(0).standard_normal((256, self.dim), np.float32)
         probes[:64] *= 1.6  # the tails too
-        return Chain([flow.refined(probes, drift=0.02), *self.frame.layers(shift[0])])
+        layers = [flow.refined(probes, drift=0.02), *self.frame.layers(shift[0])]
+        return Chain(layers, self.columns)
 
     def sample(
         self,
@@ -116,6 +119,7 @@ class ConditionalFlow(Part):
         any dimension. `key` chooses its random probes.
         """
         found = _read(self, x)
+        theta = tables.in_order("theta", theta, self.columns)
         points = self._points("theta", theta, self.dim, found)
         _require_concrete(points)
         grouped = np.asarray(points).reshape(

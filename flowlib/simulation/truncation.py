@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution, constraints
 from flowlib.fitting.regression import gaussians, moments
 from flowlib.fitting.regression.draws import Draws
 from flowlib.fitting.regression.proposal import Proposal
+from flowlib.flows.ode import MAX_DIM
 from flowlib.runtime import checks
 
 COMPONENTS = 24  # of the mixture of normals that encloses a posterior
@@ -43,6 +44,25 @@ class Prior:
         ends = getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
         low, high = (np.broadcast_to(np.asarray(end, float), self.dim) for end in ends)
         self.bounds = low, high
+
+    def check(self) -> None:
+        """Refuse a prior that a later round could not use, before any round has been paid for."""
+        if self.dim > MAX_DIM:
+            raise ValueError(
+                f"prior has {self.dim:,} parameters, past the limit of {MAX_DIM}. Fix some, or "
+                "draw those that are of no interest inside the simulator."
+            )
+        try:
+            theta = self.sample(np.random.default_rng(0), 256)
+            is_finite = np.isfinite(theta).all() and np.isfinite(self.log_prob(theta)).any()
+        except NotImplementedError:
+            raise ValueError("prior must be proper, with both sample and log_prob.") from None
+        if not is_finite:
+            raise ValueError("prior has draws or densities that are not finite. Make it narrower.")
+        if (constant := np.flatnonzero(np.ptp(theta, axis=0) == 0)).size:
+            raise ValueError(
+                f"prior gives theta[{constant[0]}] a single value. Fix it inside the simulator."
+            )
 
     def sample(self, rng: np.random.Generator, n: int) -> np.ndarray:
         with jax.enable_x64(True):

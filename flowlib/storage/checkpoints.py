@@ -17,6 +17,13 @@ T = TypeVar("T")
 LEAST_INTERVAL, RUN_PER_WRITE = 2.0, 10
 
 
+def check_path(path: object) -> Path | None:
+    """The path in a `checkpoint=` option."""
+    if not isinstance(path, str | os.PathLike | None):
+        raise TypeError("checkpoint must be the path of a file, such as 'run.checkpoint'.")
+    return None if path is None else Path(path)
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """Where a run is kept, and a checksum of the data and settings that decide its course."""
@@ -25,18 +32,18 @@ class Checkpoint:
     identity: str = ""
     is_of_format_1: bool = False
     """Whether the run was begun under format 1, whose files have no mark of when they were."""
+    code: str = ""
+    """The version of the code, for a run that no other version can resume."""
 
     @staticmethod
     def at(path: Any) -> "Checkpoint | None":
         """The checkpoint for a `checkpoint=` option."""
-        if not isinstance(path, str | os.PathLike | None):
-            raise TypeError("checkpoint must be the path of a file, such as 'run.checkpoint'.")
-        if path is None:
+        if (path := check_path(path)) is None:
             return None
         try:
-            return Checkpoint(Path(path), is_of_format_1="begun" not in files.load_tree(path)[1])
+            return Checkpoint(path, is_of_format_1="begun" not in files.load_tree(path).tree)
         except (files.FileFormatError, OSError, TypeError):  # `read` says what is wrong with it
-            return Checkpoint(Path(path))
+            return Checkpoint(path)
 
     def of(self, settings: Any) -> "Checkpoint":
         """The checkpoint of a run that also has these arrays, numbers and strings."""
@@ -45,7 +52,7 @@ class Checkpoint:
     def resume(self, start: T) -> T:
         """The run as it was last written, or `start` if there is no file yet."""
         leaves, structure = jax.tree.flatten(start)
-        if len(arrays := self.read(leaves)) != len(leaves):
+        if len(arrays := self.read() or leaves) != len(leaves):
             raise self._refusal()
         return jax.tree.unflatten(structure, arrays)
 
@@ -53,54 +60,82 @@ class Checkpoint:
         """Replace the file. A crash part-way leaves the one before."""
         self.write_list(jax.tree.leaves(run))
 
-    def read(self, start: list[Any]) -> list[Any]:
-        """The list in the file, or `start` if there is no file yet."""
-        if not self.path.exists():
-            self.write_list(start)  # a path that cannot be written fails before any work
-            return start
-        try:
-            _, saved = files.load_tree(self.path)
-        except (files.FileFormatError, IsADirectoryError):
-            raise self._refusal() from None
-        match saved:
-            case {"run": self.identity, "arrays": list(arrays)}:
-                return arrays
-        raise self._refusal()
+    def read(self) -> list[Any]:
+        """The list in the file, which is empty if no work has been kept yet.
+
+        A checkpoint with nothing in it belongs to no run, and is taken over.
+        """
+        if self.path.exists():
+            try:
+                saved = files.load_tree(self.path).tree
+            except (files.FileFormatError, IsADirectoryError):
+                raise self._refusal() from None
+            match saved:
+                case {"run": str(), "arrays": []}:
+                    pass
+                case {"run": self.identity, "arrays": list(arrays)}:
+                    return arrays
+                case _:
+                    raise self._refusal()
+        self.write_list([])  # a path that cannot be written fails before any work
+        return []
 
     def write_list(self, values: list[Any]) -> None:
         mark = {} if self.is_of_format_1 else {"begun": files.FORMAT}
-        files.save_tree(self.path, {"run": self.identity, "arrays": values, **mark})
+        files.save_tree(self.path, {"run": self.identity, "arrays": values, **mark}, code=self.code)
 
     def _refusal(self) -> ValueError:
+        if self.code and files.written_by(self.path) not in (None, self.code):
+            return ValueError(
+                f"checkpoint {self.path} was written by another version of flowlib or JAX, and "
+                "only that version can resume it. Finish the run there, or give another path."
+            )
         return ValueError(
-            f"checkpoint {self.path} was not written by a run with this key, these data and these "
-            "options. Pass the same ones to resume it, or give another path."
+            f"checkpoint {self.path} was not written by a run with this key, these data, this "
+            "model and these options. Pass the same ones to resume it, or give another path."
         )
 
 
 class Journal:
-    """The results of a run's steps, in order. A resumed run reads those that were finished."""
+    """The results of a run's steps, in order. A resumed run reads those that were finished.
 
-    def __init__(self, checkpoint: Checkpoint | None = None) -> None:
-        self.checkpoint, self.taken, self.due = checkpoint, 0, 0.0
-        self.results = [] if checkpoint is None else checkpoint.read([])
-        self.written = len(self.results)
+    A long step can have steps of its own inside it. They are kept until it ends, and then its own
+    result takes their place.
+
+    Args:
+        checkpoint: Where the results are kept. With none, steps are simply run.
+        free_steps: How many of the first steps are not worth a file that would block another run.
+    """
+
+    def __init__(self, checkpoint: Checkpoint | None = None, free_steps: int = 0) -> None:
+        self.checkpoint, self.free_steps = checkpoint, free_steps
+        self.entries: list[tuple[int, Any]] = [] if checkpoint is None else checkpoint.read()
+        """How deep each step lies among other steps, and its result."""
+        self.position, self.depth = 0, 0
+        self.is_written, self.due = True, 0.0
 
     def once(self, step: Callable[[], T]) -> T:
         """The result of the next step, which must be something that a file can hold."""
         if self.checkpoint is None:
             return step()
-        if self.taken == len(self.results):
-            self.results.append(step())
+        start = self.position
+        is_finished = start < len(self.entries) and self.entries[start][0] == self.depth
+        if not is_finished:
+            self.depth += 1
+            result = step()
+            self.depth -= 1
+            self.entries[start:] = [(self.depth, result)]
+            self.is_written = False
             if time.monotonic() >= self.due:
                 self.write()
-        self.taken += 1
-        return self.results[self.taken - 1]
+        self.position = start + 1
+        return self.entries[start][1]
 
     def write(self) -> None:
         """Write any results that are not in the file yet."""
-        if self.checkpoint is not None and self.written < len(self.results):
-            start = time.monotonic()
-            self.checkpoint.write_list(self.results)
-            seconds, self.written = time.monotonic() - start, len(self.results)
-            self.due = time.monotonic() + max(LEAST_INTERVAL, RUN_PER_WRITE * seconds)
+        if self.checkpoint is None or self.is_written or len(self.entries) <= self.free_steps:
+            return
+        start = time.monotonic()
+        self.checkpoint.write_list(self.entries)
+        seconds, self.is_written = time.monotonic() - start, True
+        self.due = time.monotonic() + max(LEAST_INTERVAL, RUN_PER_WRITE * seconds)

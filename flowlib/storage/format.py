@@ -10,9 +10,9 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,13 +23,15 @@ from flowlib.flows.parts import Part, assemble, kind_of
 from flowlib.runtime import checks
 from flowlib.storage.files import write_atomically
 
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 2**31
 MAX_HEADER_BYTES = 2**23
 MAX_DEPTH = 100
 LABELS = {
     "flow": "a saved flow",
     "result": "a saved result",
+    "sequential": "a saved sequential fit",
+    "simulations": "a file of simulations",
     "tree": "a checkpoint or a cache entry",
 }
 
@@ -38,19 +40,35 @@ class FileFormatError(ValueError):
     """A file that `load` cannot read, for a reason that the message names."""
 
 
-def save_tree(path: str | os.PathLike[str], tree: Any, label: str = "tree") -> None:
-    """Write nested dicts, lists and tuples of parts, arrays, numbers and strings, atomically."""
+class Contents(NamedTuple):
+    """What a file holds."""
+
+    label: str
+    tree: Any
+    format: int
+
+
+def save_tree(path: str | os.PathLike[str], tree: Any, label: str = "tree", code: str = "") -> None:
+    """Write nested dicts, lists and tuples of parts, arrays, numbers and strings, atomically.
+
+    `code` names the version that wrote the tree, for one that no other version can use.
+    """
     tensors: dict[str, np.ndarray] = {}
     description = json.dumps(_encode(tree, tensors, 0), separators=(",", ":"), allow_nan=False)
     metadata = {"flowlib": str(FORMAT), label: description, "sha256": _digest(description, tensors)}
+    if code:
+        metadata["code"] = code
     _check_size(f"This {label}", sum(t.nbytes for t in tensors.values()), 2 * len(description))
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
-def load_tree(path: str | os.PathLike[str], labels: Sequence[str] = ("tree",)) -> tuple[str, Any]:
-    """What `save_tree` wrote, and under which of these labels.
+def load_tree(
+    path: str | os.PathLike[str], labels: Sequence[str] = ("tree",), as_dicts: Collection[str] = ()
+) -> Contents:
+    """What `save_tree` wrote under one of these labels.
 
-    Arrays come back as NumPy's, and named tuples as tuples.
+    Arrays come back as NumPy's, and named tuples as tuples. A part of one of the classes `as_dicts`
+    comes back as a dict of its fields, so those classes need no longer exist.
     """
     metadata, tensors = _read(Path(path))
     label = next((label for label in LABELS if label in metadata), labels[0])
@@ -66,7 +84,17 @@ def load_tree(path: str | os.PathLike[str], labels: Sequence[str] = ("tree",)) -
                 raise ValueError("an array holds NaN")
         else:
             tensors = {name: tensor[()] for name, tensor in tensors.items()}
-        return label, _decode(description, tensors, 0)
+        tree = _decode(description, tensors, 0, () if label == "flow" else as_dicts)
+        return Contents(label, tree, int(metadata["flowlib"]))
+
+
+def written_by(path: str | os.PathLike[str]) -> str | None:
+    """The `code` of a checkpoint, which is empty if it names none. None for any other file."""
+    try:
+        metadata, _ = _read(Path(path))
+    except (FileFormatError, OSError):
+        return None
+    return metadata.get("code", "") if "tree" in metadata else None
 
 
 @contextlib.contextmanager
@@ -156,14 +184,16 @@ def _encode(node: Any, tensors: dict[str, np.ndarray], depth: int) -> Any:
     )
 
 
-def _decode(node: Any, tensors: dict[str, np.ndarray], depth: int) -> Any:
+def _decode(
+    node: Any, tensors: dict[str, np.ndarray], depth: int, as_dicts: Collection[str]
+) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     match node:
         case list():
-            return tuple(_decode(item, tensors, depth + 1) for item in node)
+            return tuple(_decode(item, tensors, depth + 1, as_dicts) for item in node)
         case {"list": list(items)}:
-            return [_decode(item, tensors, depth + 1) for item in items]
+            return [_decode(item, tensors, depth + 1, as_dicts) for item in items]
         case {"tensor": str(name)} if name in tensors:
             # Each is used once, so a small file cannot describe a large flow.
             tensor = tensors.pop(name)
@@ -173,7 +203,11 @@ def _decode(node: Any, tensors: dict[str, np.ndarray], depth: int) -> Any:
         case {"float": "nan" | "inf" | "-inf" as text}:
             return float(text)
         case {"dict": dict(items)}:
-            return {name: _decode(item, tensors, depth + 1) for name, item in items.items()}
+            return {
+                name: _decode(item, tensors, depth + 1, as_dicts) for name, item in items.items()
+            }
+        case {"kind": str(kind), "fields": dict(fields)} if kind in as_dicts:
+            return _decode({"dict": fields}, tensors, depth, as_dicts)
         case {"kind": str(kind), "fields": dict(fields)}:
             if kind not in Part.kinds:
                 raise ValueError(f"it names a class {kind[:80]!r} that is not defined here")
@@ -182,7 +216,7 @@ def _decode(node: Any, tensors: dict[str, np.ndarray], depth: int) -> Any:
             if set(fields) | later != set(_saved(cls)):
                 raise ValueError(f"its {kind} has the wrong fields")
             empty = dict.fromkeys(field.name for field in dataclasses.fields(cls))
-            part = assemble(cls, **empty | _decode({"dict": fields}, tensors, depth))
+            part = assemble(cls, **empty | _decode({"dict": fields}, tensors, depth, as_dicts))
             part.check_loaded()
             return part
         case dict():

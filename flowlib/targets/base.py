@@ -20,6 +20,8 @@ from flowlib.models.posterior import Posterior
 from flowlib.runtime import checks, compute
 from flowlib.targets.density import Density
 
+CHECKED_POINTS = 8  # at which a model's density is compared with NumPyro's own
+
 
 class Target(eqx.Module):
     """An unnormalised log density on ℝᵈ.
@@ -28,13 +30,17 @@ class Target(eqx.Module):
     floats in `args` are pytree leaves, so changing them needs no new compilation. Where they
     are known, give the `log_normalizer`, and a `sampler(key, *args)` that makes one exact draw.
 
+    A target keeps the data that its function read when the target was made, globals included. For
+    other data, make it again.
+
         target = flowlib.Target(lambda x, s: -0.5 * jnp.sum((x / s) ** 2), 3, args=(2.0,))
     """
 
     density: Density
     dim: int = eqx.field(static=True)
     log_normalizer: Any
-    sampler: Callable[..., Array] | None = eqx.field(static=True)
+    sampler: Density | None
+    """One exact draw from a key, if there is a way to make one."""
     name: str = eqx.field(static=True)
     posterior: Posterior | None
     """The NumPyro model whose posterior this is, and its coordinates."""
@@ -61,7 +67,8 @@ class Target(eqx.Module):
         if sampler is not None and not callable(sampler):
             raise TypeError("sampler must be a function (key, *args) that makes one draw.")
         self.density, self.posterior = Density.of(log_density, self.dim, args), None
-        self.log_normalizer, self.sampler, self.name = log_normalizer, sampler, str(name)
+        self.sampler = None if sampler is None else self.density.with_sampler(sampler, self.dim)
+        self.log_normalizer, self.name = log_normalizer, str(name)
 
     @staticmethod
     def from_numpyro(
@@ -75,7 +82,9 @@ class Target(eqx.Module):
         """
         read = Model(model, Arguments.of(model_args, model_kwargs))
         mistakes.check_shapes(read)
-        return Target.of(Posterior.of(read, {}))
+        target = Target.of(Posterior.of(read, {}))
+        _ = read.reference  # traced now, before any global that the model reads can change
+        return target
 
     @staticmethod
     def of(own: Posterior, max_turns: Any = guards.MAX_TURNS) -> "Target":
@@ -122,12 +131,8 @@ class Target(eqx.Module):
         """n exact draws, shaped (n, dim)."""
         if self.sampler is None:
             raise NotImplementedError("This target has no exact draws. Use flowlib.infer.")
-        draw = Density(self.sampler, self.density.args)
         n = checks.draws("n", n, self.dim)
-        x = compute.map_keys(Density.unguarded, draw, checks.key(key), n)
-        if x.shape[1:] != (self.dim,):
-            raise ValueError(f"sampler must return shape ({self.dim},); got {x.shape[1:]}.")
-        return x
+        return compute.map_keys(Density.unguarded, self.sampler, checks.usual_key(key), n)
 
     def constrain(self, x: ArrayLike) -> dict[str, Array]:
         """The named sites at points shaped (..., dim). A plain target has the one site "x"."""
@@ -152,7 +157,10 @@ class Target(eqx.Module):
 
         Each latent whose prior has a location and a scale is held as (value − location) / scale.
         """
-        other = None if self.posterior is None else self.posterior.noncentred()
+        if self.posterior is None:
+            return None
+        mistakes.check_unchanged(self.posterior)
+        other = self.posterior.noncentred()
         return None if other is None else Target.of(other)
 
     def in_charts(self, charts: Mapping[str, Any]) -> "Target":
@@ -185,13 +193,13 @@ def pullback(target: Target, flow: Flow) -> Target:
     (Hoffman et al. 2019, arXiv:1903.03704).
     """
     check_target(target).check_flow(flow)
-    exact = None if target.sampler is None else Density(target.sampler, target.density.args)
+    exact = None if target.sampler is None else Density(_pulled_draw, (target.sampler, flow))
     return assemble(
         Target,
-        density=Density(_pulled_back, (target.density, flow, exact)),
+        density=Density(_pulled_back, (target.density, flow)),
         dim=target.dim,
         log_normalizer=target.log_normalizer,
-        sampler=None if exact is None else _pulled_draw,
+        sampler=exact,
         name=f"pullback of {target.name}",
         posterior=None,
     )
@@ -210,14 +218,37 @@ def check_target(target: Any) -> Target:
     return target
 
 
-def nowhere_finite(target: Target, tried: np.ndarray) -> ValueError:
-    """The error for a target whose log density is finite at none of these points."""
-    names = [] if target.posterior is None else mistakes.not_finite(target.posterior, tried[:32])
-    advice = "Check its formula and its arguments for NaN."
-    if names:
-        advice = (
-            f"Check site {names[0]!r}: its data or parameters may be NaN or outside its support."
-        )
+def check_no_arguments(args: Any, kwargs: Any) -> None:
+    """Refuse a model's arguments where a target was given in the model's place."""
+    if kwargs or not isinstance(args, tuple | list) or len(args):
+        raise TypeError("model_args and model_kwargs go with a model. A Target has its own args.")
+
+
+def check_start(target: Target, x: np.ndarray, log_densities: np.ndarray) -> None:
+    """The check that every sampler makes, on the first points that it tries.
+
+    Raises:
+        ValueError: If the density is finite at none of them. For a model, the message names the
+            site and the row.
+        ModelError: If a model would be sampled wrongly, as with an index out of range.
+    """
+    usable = np.flatnonzero(np.isfinite(log_densities))[:CHECKED_POINTS]
+    if not len(usable):
+        raise nowhere_finite(target)
+    if target.posterior is not None:
+        mistakes.check_meaning(target.posterior, x[usable], log_densities[usable])
+
+
+def check_somewhere_finite(target: Target) -> None:
+    """After a run has failed: raise the error of `check_start` if a site of the model is why."""
+    if target.posterior is not None and mistakes.why_not_finite(target.posterior):
+        raise nowhere_finite(target)
+
+
+def nowhere_finite(target: Target) -> ValueError:
+    """The error for a target whose log density is finite at no point that a sampler has tried."""
+    cause = None if target.posterior is None else mistakes.why_not_finite(target.posterior)
+    advice = cause or "Check its formula and its arguments for NaN."
     return ValueError(
         f"The log density of {target.name} is not finite at any point tried. {advice}"
     )
@@ -234,9 +265,9 @@ def _log_density(density: Density, x: Array) -> Array:
     return jnp.where(jnp.isinf(x).any(), -jnp.inf, density(x))
 
 
-def _pulled_back(z: Array, density: Density, flow: Flow, exact: Density | None) -> Array:
+def _pulled_back(z: Array, density: Density, flow: Flow) -> Array:
     return pull(density, flow, z)[0]
 
 
-def _pulled_draw(key: Array, density: Density, flow: Flow, exact: Density) -> Array:
-    return inverse_point(flow, exact(key))[0]
+def _pulled_draw(key: Array, sampler: Density, flow: Flow) -> Array:
+    return inverse_point(flow, sampler(key))[0]

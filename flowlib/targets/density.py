@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from jax import Array
 from flowlib.models import guards
 from flowlib.models.arguments import is_number_list
 from flowlib.models.errors import explain
+from flowlib.models.program import Program, Programs, in_use, run, shape_of
 from flowlib.runtime import checks, precision
 
 
@@ -27,31 +27,34 @@ class _Fixed:
 
 
 class Density(eqx.Module):
-    """A function of one point. Two with the same function and shapes share every compilation."""
+    """A function of one point, and its other arguments.
+
+    A user's function may read more than its arguments: a global, or an attribute of its object.
+    So it is traced when its target is made, and that trace is what runs from then on. Two densities
+    share their compilations if they have the same function, the same trace and the same shapes.
+    """
 
     function: Callable[..., Any] = eqx.field(static=True)
     args: tuple[Any, ...]
-    narrow: bool = eqx.field(static=True, default=False)
-    """Whether the function works in float32 only, as one that closes over float32 arrays may."""
+    programs: Programs | None = None
+    """The traces of a user's function, with the data that it read. None if it is flowlib's own."""
     max_turns: Any = None
-    """The most turns of any while loop in the function, or None if it is flowlib's own."""
+    """The most turns of any while loop in the function, or None if they need no limit."""
 
     @staticmethod
     def of(function: Callable[..., Any], dim: int, args: Sequence[Any]) -> "Density":
-        """A user's function, once it is seen to give a scalar: in float64 if it can."""
+        """A user's log density, once it is seen to give a scalar."""
+
+        def one_point() -> jax.ShapeDtypeStruct:
+            return shape_of([dim])
+
         leaves = jax.tree.map(_as_leaf, _keeping_order(tuple(args)), is_leaf=is_number_list)
-        plain = Density(function, leaves)
-        precision.keep_conversions_apart()
-        for wide in (True, False):
-            with jax.enable_x64(wide):
-                try:
-                    point = jax.ShapeDtypeStruct((dim,), jnp.result_type(float))
-                    out = jax.eval_shape(functools.partial(Density.unguarded), plain, point)
-                    break
-                except Exception as error:
-                    if not wide:
-                        where = f"on a point of shape ({dim},)"
-                        raise ValueError(explain("log_density", error, where)) from error
+        try:
+            narrow, wide = _trace(function, one_point, leaves)
+        except Exception as error:
+            where = f"on a point of shape ({dim},)"
+            raise ValueError(explain("log_density", error, where)) from error
+        out = in_use((narrow, wide)).code.results["total"]
         if getattr(out, "shape", None) != ():
             got = f"shape {out.shape}" if hasattr(out, "shape") else type(out).__name__
             raise ValueError(
@@ -59,8 +62,28 @@ class Density(eqx.Module):
             )
         if not jnp.issubdtype(out.dtype, jnp.floating):
             raise ValueError(f"log_density must return a real float; got {out.dtype}.")
-        narrow = not wide or out.dtype != np.float64
-        return Density(function, leaves, narrow, np.int32(guards.MAX_TURNS))
+        if narrow and wide and wide.code.results["total"].dtype != np.float64:
+            wide = None  # the function fixes float32 somewhere
+        return Density(function, leaves, (narrow, wide), np.int32(guards.MAX_TURNS))
+
+    def with_sampler(self, sampler: Callable[..., Array], dim: int) -> "Density":
+        """A user's `sampler(key, *args)` on this density's arguments, as a function of a key."""
+
+        def one_key() -> jax.ShapeDtypeStruct:
+            return jax.eval_shape(jax.random.key, 0)
+
+        try:
+            programs = _trace(sampler, one_key, self.args)
+        except Exception as error:
+            raise ValueError(explain("sampler", error, "on a key")) from error
+        if (shape := getattr(in_use(programs).code.results["total"], "shape", None)) != (dim,):
+            raise ValueError(f"sampler must return shape ({dim},); got {shape}.")
+        return Density(sampler, self.args, programs)
+
+    @property
+    def narrow(self) -> bool:
+        """Whether the function works in float32 only, as one that closes over float32 may."""
+        return self.programs is not None and self.programs[1] is None
 
     def __call__(self, x: Array) -> Array:
         if self.max_turns is None:
@@ -69,12 +92,9 @@ class Density(eqx.Module):
 
     def unguarded(self, x: Array) -> Array:
         """The function's value, with none of `guards`."""
-        if not self.narrow or not precision.is_wide():
+        if self.programs is None:
             return self.function(x, *self.arguments())
-        point, plain = jax.tree.map(_narrowed, (x, Density(self.function, self.args)))
-        with jax.enable_x64(False):
-            value = plain.unguarded(point)
-        return value.astype(float)
+        return run(self.programs, "total", x, self.args)
 
     def arguments(self) -> tuple[Any, ...]:
         """The arguments that follow the point."""
@@ -83,6 +103,27 @@ class Density(eqx.Module):
             self.args,
             is_leaf=lambda a: isinstance(a, _Fixed),
         )
+
+
+def _trace(
+    function: Callable[..., Any], first: Callable[[], jax.ShapeDtypeStruct], args: tuple[Any, ...]
+) -> Programs:
+    """`function(first, *args)` in each precision in which it can be traced: at least one."""
+
+    def call(first: Array, args: tuple[Any, ...]) -> dict[str, Any]:
+        return {"total": Density(function, args).unguarded(first)}
+
+    precision.keep_conversions_apart()
+    programs: dict[bool, Program] = {}
+    for wide in (True, False):
+        with jax.enable_x64(wide):
+            shapes = jax.tree.map(lambda leaf: shape_of(leaf.shape, leaf.dtype), args)
+            try:
+                programs[wide] = Program(call, first(), shapes)
+            except Exception:
+                if not wide and not programs:
+                    raise
+    return programs.get(False), programs.get(True)
 
 
 def _keeping_order(tree: Any) -> Any:
@@ -105,8 +146,3 @@ def _as_leaf(value: Any) -> Any:
     if isinstance(value, float | list) or hasattr(value, "__array__"):
         return checks.to_numpy(value).copy()
     return _Fixed(value)
-
-
-def _narrowed(leaf: Any) -> Array:
-    leaf = jnp.asarray(leaf)
-    return leaf.astype({"float64": "float32", "int64": "int32"}.get(leaf.dtype.name, leaf.dtype))

@@ -163,3 +163,33 @@ def test_methods_of_flows_and_targets_can_be_jitted_as_they_are():
     flow, target = flows.Affine([1.0, 2.0], 3.0), flowlib.targets.gaussian_mixture([[0.0, 0.0]], 1)
     np.testing.assert_allclose(jax.jit(flow.forward)(jnp.ones(2)), [4, 5])
     assert jax.jit(target.log_density)(jnp.zeros(2)) == pytest.approx(-np.log(2 * np.pi))
+
+
+@pytest.mark.parametrize(
+    ("name", "dim"),
+    [(n, dim) for n in FAMILIES for dim in (1, 2, 3, 6) if dim > 1 or not n.endswith("coupling")],
+)
+def test_every_method_works_when_called_from_plain_python(name, dim, key):
+    """Outside `jit` flowlib compiles a method in its own way, which the tests above do not meet."""
+    flow = shaken(FAMILIES[name](key, dim), 0, 0.3)
+    x, log_prob = flow.sample_and_log_prob(key, 7)
+    z, inverse_log_det = flow.inverse_and_log_det(x)
+    again, log_det = flow.forward_and_log_det(z)
+    jacobian = np.asarray(flow.jacobian(z), float)
+    pairs = [
+        (flow.sample(key, 7), x),
+        (again, x),
+        (flow.forward(z), x),
+        (flow.forward_and_jacobian(z)[0], x),
+        (flow.inverse(x), z),
+        (flow.inverse_and_jacobian(x)[0], z),
+        (log_det, np.linalg.slogdet(jacobian)[1]),
+        (inverse_log_det, -np.asarray(log_det)),
+        (flow.inverse_jacobian(x), np.linalg.inv(jacobian)),
+        (log_prob, stats.norm.logpdf(z).sum(-1) - np.asarray(log_det)),
+        (flow.log_prob(x), log_prob),
+        (flow.to_distribution().log_prob(x), log_prob),
+        (flow.to_transform().inv(x), z),
+    ]
+    for found, expected in pairs:
+        np.testing.assert_allclose(found, expected, atol=1e-3, rtol=1e-3)

@@ -12,7 +12,7 @@ from scipy import stats
 import flowlib
 from flowlib.inference import tempering
 from flowlib.inference.adaptation import adapt
-from flowlib.inference.diagnosis import diagnose
+from flowlib.inference.diagnosis import Landmarks, of_draws, of_search
 from flowlib.inference.exploration import explore
 from flowlib.inference.fitting import fit
 from flowlib.inference.meter import Meter
@@ -48,7 +48,8 @@ def run():
     (chains, drawn), sampled = sample(KEY, TARGET, found, tuned, settings)
     stages = {"explore": explored, "fit": fitted, "adapt": adapted, "sample": sampled}
     assert sum(stage.gradients for stage in stages.values()) == settings.meter.spent
-    return {"found": found, "start": start, "chains": chains, "drawn": drawn, "stages": stages}
+    states = {"found": found, "start": start, "tuned": tuned, "chains": chains, "drawn": drawn}
+    return states | {"stages": stages}
 
 
 def test_explore_finds_each_maximum_with_its_mass(run):
@@ -65,7 +66,12 @@ def test_tempering_reaches_the_target_and_estimates_its_evidence(run):
     reference = Reference.of(TARGET)
     found = dataclasses.replace(run["found"], reference=reference)
     particles, cooled = tempering.temper(
-        np.random.default_rng(0), found.evaluator(TARGET, Meter()), reference, found.symmetry, 4000
+        np.random.default_rng(0),
+        found.evaluator(TARGET, Meter()),
+        reference,
+        found.symmetry,
+        4000,
+        Settings(),
     )
     assert cooled.betas[[0, -1]].tolist() == [0, 1]
     assert cooled.log_evidence == approx(LOG_EVIDENCE, abs=0.5)
@@ -82,8 +88,8 @@ def test_fit_gives_a_normalised_density_close_to_the_target(run):
 
 
 def test_adapt_ends_with_jumps_that_are_accepted(run):
-    assert run["chains"].tuned.jump_rate > 0.7
-    assert run["chains"].tuned.log_evidence == approx(LOG_EVIDENCE, abs=0.05)
+    assert run["tuned"].jump_rate > 0.7
+    assert run["tuned"].log_evidence == approx(LOG_EVIDENCE, abs=0.05)
     assert not run["stages"]["adapt"].ran_out
 
 
@@ -125,7 +131,9 @@ def verdict(run, *, found=None, searched=None, x=None, diverging=None, **explore
         dataclasses.replace(run["found"], **found or {}),
         run["stages"] | {"explore": record},
     )
-    problems = diagnose(TARGET, state, chains, drawn, (LOG_EVIDENCE, 0.01), stages)
+    landmarks = Landmarks(state.maxima, state.log_evidence, run["tuned"].x)
+    problems = of_search(TARGET, state, run["tuned"], stages, chains.proposed, LOG_EVIDENCE)
+    problems += of_draws(TARGET, landmarks, drawn, chains.proposed, (LOG_EVIDENCE, 0.01))
     return {problem.code: problem.message for problem in problems}
 
 

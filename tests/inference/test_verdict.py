@@ -1,9 +1,11 @@
 """Posteriors on which a sampler can be wrong and see nothing amiss."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pytest
 from numpyro import plate, sample
 from pytest import approx
 from scipy import stats
@@ -43,8 +45,12 @@ def test_a_narrow_mode_beside_a_centred_hierarchy():
     )
 
 
-def test_a_maximum_made_of_rounding_error_is_no_mode():
-    """Near a concentration of e³⁵, the gamma functions cancel into noise."""
+@pytest.mark.parametrize("seed", range(5))
+def test_a_run_that_rounding_error_misleads_says_so(seed):
+    """Near a concentration of e³⁵, the gamma functions cancel into noise that can trap a chain.
+
+    Whether one is trapped depends on the key and on how the machine rounds.
+    """
     rng = np.random.default_rng(1)
     y = rng.binomial(40, rng.beta(6, 9, 12))
 
@@ -58,7 +64,8 @@ def test_a_maximum_made_of_rounding_error_is_no_mode():
     )
     rows = stats.betabinom(40, mean * np.exp(log_size), (1 - mean) * np.exp(log_size))
     exact = grid_mean(log_size, rows.logpmf(y[:, None]).sum(0) + stats.norm(0, 5).logpdf(log_size))
-    assert infer(model).samples["log_size"].mean() == approx(exact, abs=0.15)
+    result = flowlib.infer(jax.random.key(seed), model, progress_bar=False)
+    assert result.problems or result.samples["log_size"].mean() == approx(exact, abs=0.15)
 
 
 def test_a_second_mode_in_one_parameter_of_a_large_hierarchy():

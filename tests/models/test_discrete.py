@@ -164,3 +164,39 @@ def test_pointwise_log_likelihood_under_labels_and_a_scale(x64):
     found = posterior.at(("pointwise",), np.array([0.4]))["pointwise"]
     assert found["other"] == approx(stats.norm.logpdf(other, 0.4))
     assert found["y"] == approx(2 * np.log((stats.norm.pdf(Y, 0.4) + stats.norm.pdf(Y, 1.4)) / 2))
+
+
+@pytest.mark.parametrize("in_scan", [False, True])
+def test_labels_that_a_mask_removes_add_nothing_to_the_evidence(in_scan):
+    y, offsets = np.array([-2.1, 1.9, 2.2, 0, 0, 0, 0]), np.array([-2.0, 0, 2])
+
+    def row(m, y, real):
+        with numpyro.handlers.mask(mask=real):
+            label = numpyro.sample("label", dist.Categorical(jnp.ones(3) / 3))
+            numpyro.sample("y", dist.Normal(m + jnp.asarray(offsets)[label], 1), obs=y)
+
+    def model(y, real):
+        m = numpyro.sample("m", dist.Normal(0, 1))
+        if in_scan:
+            scan(lambda _, both: (0.0, row(m, *both)), 0.0, (y, real))
+            return
+        with numpyro.plate("row", len(y)):
+            row(m, y, real)
+
+    m = np.linspace(-8, 8, 4001)
+    rows = stats.norm.pdf(y[:3, None, None], m + offsets[:, None]).mean(1)
+    exact = np.log(np.trapezoid(stats.norm.pdf(m) * rows.prod(0), m))
+    result = infer(model, y, np.arange(7) < 3)
+    weighted = flowlib.importance_sample(KEY, result.target, result.flow, 4000)
+    longer = result.extend(KEY, 10, progress_bar=False)
+    assert [own.log_evidence for own in (result, weighted, longer)] == approx([exact] * 3, abs=0.05)
+
+
+def test_there_is_no_evidence_where_the_labels_priors_do_not_sum_to_one():
+    def model():
+        chance = numpyro.sample("chance", dist.Beta(2, 2))
+        with numpyro.handlers.scale(scale=0.5):
+            label = numpyro.sample("label", dist.Bernoulli(chance))
+        numpyro.sample("y", dist.Normal(label), obs=1.0)
+
+    assert infer(model).log_evidence is None

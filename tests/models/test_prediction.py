@@ -1,15 +1,18 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 from pytest import approx
 
 import flowlib
-from tests.running import KEY, mean
+from tests.running import KEY, infer, mean
 
 
 def fitted(model, *args, **kwargs):
@@ -111,8 +114,194 @@ def test_a_group_that_the_plate_lacks_is_an_error(three_groups, arguments, messa
 
 def test_a_longer_draw_of_one_joint_distribution_is_refused():
     def model(n):
-        walk = sample("walk", dist.GaussianRandomWalk(1.0, n))
+        walk = sample("walk", dist.ZeroSumNormal(1.0, (n,)))
         sample("y", dist.Normal(walk[0]), obs=jnp.zeros(()))
 
     with pytest.raises(flowlib.ModelError, match="'walk' has grown"):
         fitted(model, 3).predict(KEY, (5,))
+
+
+@pytest.mark.parametrize("groups", [2, 3])
+def test_a_gaussian_random_walk_goes_on_from_where_it_ended(groups):
+    def model(groups, n, y=None):
+        with plate("group", groups):
+            x = sample("x", dist.GaussianRandomWalk(0.5, n))
+            sample("y", dist.Normal(x, 0.3).to_event(1), obs=y)
+
+    result = fitted(model, 2, 5, np.arange(10.0).reshape(2, 5))
+    x = result.predict(KEY, (groups, 8))["x"]
+    np.testing.assert_array_equal(x[..., :2, :5], result.samples["x"])
+    steps = np.diff(x, prepend=0).reshape(-1, groups, 8)
+    new = np.hstack([*steps[:, :2, 5:].swapaxes(0, 1), *steps[:, 2:].swapaxes(0, 1)])
+    assert np.cov(new.T) == approx(0.25 * np.eye(new.shape[1]), abs=0.03)
+    assert new.mean(0) == approx(0, abs=0.04)
+
+
+TIES = {
+    "a factor": lambda x: numpyro.factor("tie", dist.Normal(0, 0.1).log_prob(jnp.diff(x)).sum()),
+    "observed steps": lambda x: sample("tie", dist.Normal(0, 0.1), obs=jnp.diff(x)),
+    "observed zeros": lambda x: sample("tie", dist.Normal(x.sum(), 0.1), obs=0.0),
+}
+
+
+def tied(tie):
+    def model(n, y):
+        with plate("time", n):
+            x = sample("x", dist.Normal(0, 3))
+        tie(x)
+        sample("y", dist.Normal(x[: len(y)], 0.3).to_event(1), obs=y)
+
+    return model
+
+
+@pytest.mark.parametrize("tie", TIES)
+def test_new_entries_that_another_term_ties_down_are_refused(tie):
+    y = np.array([0.1, -0.1, 0.2])
+    result = fitted(tied(TIES[tie]), 3, y)
+    assert result.predict(KEY, (3, y))["y"].shape == (4, 500, 3)
+    with pytest.raises(flowlib.ModelError, match=r"'tie' adds a term.*not fitted"):
+        result.predict(KEY, (4, y))
+
+
+def test_a_factor_on_the_fitted_entries_alone_does_not_stop_a_forecast():
+    y = np.array([0.1, -0.1, 0.2])
+    result = fitted(tied(lambda x: TIES["a factor"](x[:3])), 3, y)
+    assert result.predict(KEY, (4, y))["x"][..., 3].std() == approx(3, rel=0.06)
+
+
+def test_a_latent_of_each_fitted_row_is_not_given_to_other_rows():
+    def model(x, y=None):
+        with plate("row", len(x)):
+            sample("y", dist.Normal(x + sample("error", dist.Normal()), 0.1), obs=y)
+
+    result = fitted(model, np.array([1.0, 2.0]), np.array([3.0, 0.0]))
+    assert mean(result.predict(KEY, (np.array([1.0, 2, 7]),))["y"]) == approx([3, 0, 7], abs=0.1)
+    with pytest.raises(ValueError, match=r"'error'.*do not begin with those rows"):
+        result.predict(KEY, (np.array([7.0, 8, 9]),))
+
+
+def test_an_entry_that_a_mask_hid_from_the_fit_is_drawn_from_its_prior():
+    def model(real, y=None):
+        with plate("group", 2), handlers.mask(mask=real):
+            sample("y", dist.Normal(sample("effect", dist.Normal(50, 4)), 0.1), obs=y)
+
+    result = infer(model, np.array([True, False]), np.array([45.0, 0.0]))
+    y = result.predict(KEY, (np.array([True, True]),))["y"]
+    assert (*mean(y), y[..., 1].std()) == approx([45, 50, 4], abs=0.25)
+
+
+def test_a_name_does_not_change_what_a_site_means():
+    def model(x, y=None):
+        slope = sample("effect_unobserved", dist.Normal(0, 10))
+        with plate("row", len(x)):
+            sample("y", dist.Normal(slope * x, 0.1), obs=y)
+
+    result = fitted(model, np.array([1.0, 2]), np.array([3.0, 6]))
+    assert result.predict(KEY, (np.array([5.0]),))["y"].mean() == approx(15, abs=0.1)
+
+
+def test_a_global_that_has_changed_since_the_fit_is_refused():
+    outside = {"x": np.ones(3), "shift": 0.0}
+
+    def model(y=None):
+        slope = sample("slope", dist.Normal(0, 5))
+        numpyro.deterministic("shifted", slope + outside["shift"])
+        sample("y", dist.Normal(slope * outside["x"], 0.1).to_event(1), obs=y)
+
+    result = fitted(model, np.full(3, 2.0))
+    for change in ({"x": np.full(3, 5.0)}, {"x": np.ones(4)}, {"shift": 1.0}):
+        outside |= change
+        for use in (
+            lambda: result.predict(KEY),
+            lambda: result.predict(KEY, (None,)),
+            lambda: infer(result.target),
+        ):
+            with pytest.raises(flowlib.ModelError, match="such as a global variable"):
+                use()
+        outside |= {"x": np.ones(3), "shift": 0.0}
+    assert result.predict(KEY)["y"].mean() == approx(2, abs=0.02)
+
+
+def by_group(codes_of):
+    def model(data, y=None):
+        with plate("group", 3):
+            effect = sample("effect", dist.Normal(0, 10))
+        sample("y", dist.Normal(effect[codes_of(data)], 0.1).to_event(1), obs=y)
+
+    return model
+
+
+def categories(codes):
+    return pd.Series(pd.Categorical.from_codes(codes, ["a", "b", "c"]))
+
+
+# How codes are passed, and how the model takes them out again.
+CODES = {
+    "array": (np.array, lambda data: data),
+    "floats in a matrix": (
+        lambda c: np.column_stack([c, np.full(len(c), 0.5)]),
+        lambda data: data[:, 0].astype(int),
+    ),
+    "table": (lambda c: pd.DataFrame({"g": c, "other": 9}), lambda data: data["g"].to_numpy()),
+    "categories": (categories, lambda data: data.cat.codes.to_numpy()),
+}
+
+
+@pytest.mark.parametrize("form", CODES)
+def test_a_category_that_pandas_codes_as_minus_one_is_refused(form):
+    given, model = CODES[form][0], by_group(CODES[form][1])
+    with pytest.raises(flowlib.ModelError, match=r"'y' uses data.* as an index.*row 3 is −1"):
+        fitted(model, given([0, 1, 2, -1]), np.arange(4.0))
+    result = fitted(model, given([0, 1, 2]), np.arange(3.0))
+    with pytest.raises(flowlib.ModelError, match=r"'y' uses data.* as an index.*row 1 is −1"):
+        result.predict(KEY, (given([0, -1]),))
+
+
+@pytest.mark.parametrize(
+    ("codes_of", "codes"),
+    [
+        (lambda lag: lag + 1, [-1, 0, 1]),
+        (lambda sign: np.abs(sign), [-1, 0, 1]),
+        (lambda code: code, [-1, 0, 1]),  # no group has the last entry, so −1 is its only name
+    ],
+    ids=["an offset", "an even function", "a spare entry"],
+)
+def test_a_minus_one_that_is_meant_is_accepted(codes_of, codes):
+    y = codes_of(np.array(codes)) % 3.0
+    result = fitted(by_group(codes_of), np.array(codes), y)
+    assert mean(result.predict(KEY)["y"]) == approx(y, abs=0.02)
+
+
+@pytest.mark.parametrize("padding", [-1, 99])
+def test_padding_that_a_mask_discards_is_accepted(padding):
+    def model(group, real, y=None):
+        with plate("group", 2):
+            effect = sample("effect", dist.Normal(0, 10))
+        with plate("row", len(group)), handlers.mask(mask=real):
+            sample("y", dist.Normal(numpyro.deterministic("mean", effect[group]), 0.1), obs=y)
+
+    group, real = np.array([0, 1, padding]), np.array([True, True, False])
+    result = fitted(model, group, real, np.array([3.0, 5.0, 0.0]))
+    for arguments in ((), (group, real)):
+        assert mean(result.predict(KEY, arguments)["y"])[:2] == approx([3, 5], abs=0.02)
+    with pytest.raises(flowlib.ModelError, match="index"):
+        result.predict(KEY, (group, np.ones(3, bool)))
+
+
+@pytest.mark.parametrize("scoped", ["inside", "outside"])
+def test_replicates_in_a_scan_within_a_scope(scoped):
+    def model(y):
+        level = sample("level", dist.Normal(1, 0.01))
+        scope = functools.partial(handlers.scope, prefix="a")
+
+        def step(carry, seen):
+            sample("y", dist.LogNormal(level, 0.5), obs=seen)
+            return carry, None
+
+        if scoped == "inside":
+            scan(scope(step), 0.0, y)
+        else:
+            scope(lambda: scan(step, 0.0, y))()
+
+    logs = np.log(fitted(model, np.full(3, 2.7)).predict(KEY)["a/y"]).reshape(-1, 3)
+    assert np.cov(logs.T) == approx(0.25 * np.eye(3), abs=0.03)

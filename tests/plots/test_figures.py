@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
+import flowlib
 from flowlib import flows, plots, targets
 
 # Machado, Oliveira and Fernandes 2009, at full severity, on linear RGB.
@@ -72,10 +74,12 @@ def test_ink_and_colours_show_on_either_page(page):
 @pytest.mark.parametrize(
     "draw",
     [
-        lambda: plots.draws(CLOUD, "IAF", "draws"),
-        lambda: plots.thumbnail(CLOUD, "IAF"),
+        lambda: plots.draws(CLOUD, "IAF", "draws", extent=3),
+        lambda: plots.thumbnail(CLOUD, "IAF", extent=3),
         lambda: plots.cells(CLOUD * [1, 1 / 3], "IAF", "cells"),
-        lambda: plots.density(targets.gaussian_mixture([[1.5, -1.5]], 0.2), "p", method="IAF"),
+        lambda: plots.density(
+            targets.gaussian_mixture([[1.5, -1.5]], 0.2), "p", method="IAF", extent=3
+        ),
     ],
     ids=["draws", "thumbnail", "cells", "density"],
 )
@@ -138,9 +142,33 @@ def test_figures_are_the_same_from_four_threads_and_under_another_style():
 
 
 def test_bad_input_is_named():
-    with pytest.raises(ValueError, match="method must be one of"):
-        plots.colour("HMC")
     with pytest.raises(ValueError, match="2 dimensions"):
         plots.density(targets.funnel(3), "")
     with pytest.raises(ValueError, match=r"shaped \(\.\.\., 2\)"):
         plots.draws(np.zeros((4, 3)), "IAF", "")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda flow, x: plots.draws(x, "mine", ""),
+        lambda flow, x: plots.density(flow, ""),
+        lambda flow, x: plots.density(targets.gaussian_mixture([[1e9, -50.0]], [[2, 0.01]]), ""),
+        lambda flow, x: plots.density(flowlib.Target(lambda x: flow.log_prob(x), 2), ""),
+    ],
+    ids=["draws", "flow", "target with exact draws", "target with none"],
+)
+def test_a_picture_frames_the_mass_in_its_own_units(draw):
+    centre, spread = np.array([1e9, -50.0]), np.array([2, 0.01])
+    x = np.random.default_rng(0).normal(centre, spread, (2000, 2))
+    axes = draw(flows.Affine(centre, spread), x).figure.axes[0]
+    reach = np.abs(np.array([axes.get_xlim(), axes.get_ylim()]).T - centre) / spread
+    assert ((reach > 2.5) & (reach < 5)).all()
+    for image in axes.images:  # a density is a smooth hill, however far it is from the origin
+        assert len(np.unique(image.get_array()[64])) > 60
+
+
+def test_any_method_has_a_colour_and_a_table_names_the_axes():
+    assert plots.colour("HMC") == plots.colour("HMC") != plots.colour("truth")
+    axes = plots.draws(pd.DataFrame(CLOUD, columns=["mass", "radius"]), "HMC", "").figure.axes[0]
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("mass", "radius")

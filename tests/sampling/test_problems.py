@@ -1,9 +1,12 @@
 """What `nuts`, `neutra` and `importance_sample` say of a run that cannot be trusted."""
 
 import dataclasses
+import pickle
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 
 import flowlib
@@ -61,3 +64,50 @@ def test_a_continuous_flow_that_folds_space_is_refused():
         flowlib.neutra(KEY, NORMAL, folded, **QUIET)
     with pytest.raises(ValueError, match="not a bijection"):
         flowlib.importance_sample(KEY, NORMAL, folded, 2000)
+
+
+def pressures(x, y):
+    mean, noise = (
+        numpyro.sample("mean", dist.Normal(0, 5)),
+        numpyro.sample("noise", dist.HalfNormal(2)),
+    )
+    with numpyro.plate("row", len(y)):
+        numpyro.sample("pressure", dist.LogNormal(mean * x, noise), obs=y)
+
+
+WIDE = flows.Affine([0.0, 0.0], 1.0)
+SAMPLERS = {
+    "infer": lambda target: flowlib.infer(KEY, target, **QUIET),
+    "nuts": lambda target: flowlib.nuts(KEY, target, **QUIET),
+    "neutra": lambda target: flowlib.neutra(KEY, target, WIDE, **QUIET),
+    "importance_sample": lambda target: flowlib.importance_sample(KEY, target, WIDE, 100),
+    "fit_variational": lambda target: flowlib.fit_variational(KEY, target, WIDE, **QUIET),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Out-of-support")
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize(
+    ("x", "y", "words"),
+    [
+        ([1, 1, 1], [1, np.nan, 2], r"'pressure' observes a missing value \(NaN\) in row 1 "),
+        ([1, 1, np.nan], [1, 1, 2], "'pressure' has no finite density in row 2 "),
+        ([1, 1, 1], [-1, 1, -2], "'pressure' has no finite density in row 0 .*1 more"),
+    ],
+)
+def test_every_sampler_names_the_site_and_the_row_that_spoil_the_density(sampler, x, y, words):
+    target = flowlib.Target.from_numpyro(pressures, (np.array(x, float), np.array(y, float)))
+    with pytest.raises((ValueError, flowlib.TrainingDiverged), match=words):
+        SAMPLERS[sampler](target)
+
+
+def test_weighted_draws_are_in_the_models_own_units():
+    def model():
+        numpyro.deterministic("double", 2 * numpyro.sample("rate", dist.Gamma(3, 1)))
+
+    target = flowlib.Target.from_numpyro(model)
+    draws = flowlib.importance_sample(KEY, target, flows.Affine(1.0, 1.0), 20_000)
+    for own in (draws, pickle.loads(pickle.dumps(draws))):
+        np.testing.assert_allclose(own.samples["rate"], np.exp(own.unconstrained[:, 0]))
+        assert own.weights @ own.samples["rate"] == pytest.approx(3, abs=0.05)
+        assert own.resample(KEY, 5000)["double"].mean() == pytest.approx(6, abs=0.15)

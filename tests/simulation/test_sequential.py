@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import flowlib
-from flowlib.simulation import sequential, truncation
+from flowlib.simulation import diagnosis, study, truncation
 
 KEY = jax.random.key(0)
 PRIOR, OBSERVED = dist.Uniform(np.full(2, -10.0), 10.0), np.array([3.0, -4.0])
@@ -52,14 +52,116 @@ def test_the_budget_is_kept_spent_near_the_observation_and_failures_are_counted(
 
 def test_a_kill_loses_no_finished_batch(unbroken, tmp_path):
     first, second = Simulator(dies_after=280), Simulator()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as killed:
         run(first, checkpoint=tmp_path / "run")
+    for theta, x in (killed.value.simulations, flowlib.load(tmp_path / "run")):
+        np.testing.assert_array_equal(theta, unbroken[0].theta[: first.runs])
+        np.testing.assert_array_equal(x, unbroken[0].x[: first.runs])
     resumed = run(second, checkpoint=tmp_path / "run")
     assert first.runs + second.runs == 401
     np.testing.assert_array_equal(resumed.x, unbroken[0].x)
     np.testing.assert_array_equal(resumed.draws, unbroken[0].draws)
-    with pytest.raises(ValueError, match="was not written by a run"):
+    with pytest.raises(ValueError, match="was not written by a run with this observation"):
         run(second, OBSERVED + 1, checkpoint=tmp_path / "run")
+    with pytest.raises(ValueError, match="was not written by a run with this prior"):
+        run(
+            second,
+            prior=dist.TruncatedNormal(np.zeros(2), 50, low=-10.0, high=10.0),
+            checkpoint=tmp_path / "run",
+        )
+
+
+def test_a_fit_is_saved_with_its_simulations(unbroken, tmp_path):
+    fit, _ = unbroken
+    flowlib.save(tmp_path / "fit", fit)
+    loaded = flowlib.load(tmp_path / "fit")
+    assert repr(loaded) == repr(fit)
+    for name in ("theta", "x", "rounds", "draws"):
+        np.testing.assert_array_equal(getattr(loaded, name), getattr(fit, name))
+    assert loaded.flow.log_prob(OBSERVED) == fit.flow.log_prob(OBSERVED)
+    assert loaded.calibration.coverage(0.9) == fit.calibration.coverage(0.9)
+
+
+def test_runs_that_are_passed_back_count_towards_a_larger_budget(unbroken):
+    (before, _), simulator = unbroken, Simulator()
+    fit = run(simulator, num_simulations=600, simulations=(before.theta, before.x))
+    assert simulator.runs == 199 and len(np.unique(fit.theta, axis=0)) == 600
+    np.testing.assert_array_equal(fit.x[:401], before.x)
+    assert np.abs(fit.theta[401:] - OBSERVED).max() < 3
+    np.testing.assert_allclose(fit.draws[-1].mean(0), OBSERVED, atol=0.12)
+    np.testing.assert_allclose(fit.draws[-1].std(0), 0.3, rtol=0.25)
+    assert not fit.problems
+
+
+@pytest.mark.parametrize("options", [{"num_simulations": 3000}, {"batch_size": 7}])
+def test_a_checkpoint_keeps_its_runs_when_the_options_change(options, tmp_path):
+    found = []
+    for own, runs in (({}, 80), (options, 20)):
+        with pytest.raises(KeyboardInterrupt) as killed:
+            run(Simulator(dies_after=runs), checkpoint=tmp_path / "run", **own)
+        found.append(killed.value.simulations)
+    first, second = found
+    np.testing.assert_array_equal(second.x[: len(first.x)], first.x)
+    assert len(first.theta) < len(second.theta) == len(np.unique(second.theta, axis=0))
+    noise = (second.x - second.theta).round(9)[second.theta[:, 0] > -8]
+    assert len(np.unique(noise, axis=0)) == len(noise)  # so no key was used twice
+
+
+def test_a_checkpoint_with_no_runs_in_it_blocks_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(Simulator(dies_after=0), checkpoint=tmp_path / "run")
+    with pytest.raises(KeyboardInterrupt):
+        run(Simulator(dies_after=1), OBSERVED + 1, checkpoint=tmp_path / "run")
+    assert len(flowlib.load(tmp_path / "run").theta) == 41
+
+
+def test_runs_of_another_prior_are_a_problem():
+    theta = np.random.default_rng(1).normal(OBSERVED + 0.5, 0.4, (300, 2))
+    options = {"num_simulations": 300, "num_rounds": 1}
+    fit = run(Simulator(dies_after=0), simulations=(theta, Simulator()(KEY, theta)), **options)
+    assert "not_from_prior" in [problem.code for problem in fit.problems]
+
+
+@pytest.mark.parametrize(
+    ("draw", "is_distorted"),
+    [
+        (lambda rng: rng.uniform(-20, 20, 600), False),
+        (lambda rng: np.append(rng.uniform(-20, 20, 200), rng.uniform(-4, 4, 400)), False),
+        (lambda rng: rng.normal(0, 8, 600), False),
+        (lambda rng: rng.normal(0, 1.2, 600), True),
+        (lambda rng: rng.normal(4, 2.5, 600), True),
+        (lambda rng: rng.uniform(-20, 0, 600), True),
+    ],
+    ids=["prior", "cut prior", "level nearby", "narrow", "sloping", "ends at the posterior"],
+)
+def test_runs_are_doubted_only_if_they_differ_from_the_prior_near_the_posterior(draw, is_distorted):
+    for rng in np.random.default_rng(0).spawn(5):
+        prior, posterior = rng.uniform(-20, 20, (4000, 1)), rng.normal(0, 1, (4000, 1))
+        found = diagnosis.distorted_parameter(draw(rng)[:, None], prior, posterior)
+        assert (found is not None) == is_distorted
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"prior": dist.Normal(np.zeros(65), 1)}, "past the limit of 64"),
+        ({"prior": dist.ImproperUniform(dist.constraints.real, (2,), ())}, "proper"),
+        ({"prior": dist.Normal(np.array([0, 1e30]), 1)}, r"theta\[1\] a single value"),
+        ({"observed": np.zeros(900_000), "num_simulations": 100}, "summary"),
+        (
+            {"observed": np.zeros(300_000), "num_simulations": 1000, "checkpoint": "no/file"},
+            "2 GiB",
+        ),
+        ({"checkpoint": "no/such/folder"}, "does not exist"),
+        ({"simulations": np.zeros((5, 2))}, "a pair"),
+        ({"simulations": (np.zeros((5, 3)), np.zeros((5, 2)))}, "theta in simulations"),
+        ({"simulations": (np.zeros((5, 2)), np.zeros((4, 2)))}, "5 rows of theta"),
+    ],
+)
+def test_every_limit_is_checked_before_the_first_simulation(arguments, words):
+    with pytest.raises((TypeError, ValueError, FileNotFoundError), match=words):
+        run(simulator := Simulator(), **arguments)
+    assert simulator.runs == 0
 
 
 def test_an_observation_that_the_simulator_cannot_make_is_a_problem():
@@ -68,10 +170,10 @@ def test_an_observation_that_the_simulator_cannot_make_is_a_problem():
 
 
 def test_a_round_that_cuts_off_the_posterior_is_a_problem(monkeypatch):
-    def misled(study, rng):
-        return rng.normal(OBSERVED + 0.9, 0.2, (sequential.REGION_DRAWS, 2)), 1.0
+    def misled(self, rng):
+        return rng.normal(OBSERVED + 0.9, 0.2, (study.REGION_DRAWS, 2)), 1.0
 
-    monkeypatch.setattr(sequential._Study, "guess", misled)
+    monkeypatch.setattr(study.Study, "guess", misled)
     codes = {problem.code for problem in run(Simulator()).problems}
     assert codes & {"cut_too_soon", "unfamiliar_observation"}
 

@@ -1,4 +1,5 @@
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import numpyro
 import pytest
+import safetensors
 
 import flowlib
+from flowlib.flows import Part
 from tests import examples
 from tests.running import KEY, infer
 
@@ -71,8 +74,20 @@ def test_a_loaded_result_can_be_saved_again(kept, tmp_path):
     assert str(flowlib.load(tmp_path / "again", target=target())) == str(kept[0])
 
 
-def test_a_result_can_pass_between_processes(kept):
-    assert str(pickle.loads(pickle.dumps(kept[0]))) == str(kept[0])
+def test_a_result_from_another_process_can_be_given_its_model_again(kept, tmp_path):
+    passed = pickle.loads(pickle.dumps(kept[0]))
+    assert str(passed) == str(kept[0])
+    flowlib.save(tmp_path / "passed", passed)
+    for whole in (passed.with_target(target()), flowlib.load(tmp_path / "passed", target=target())):
+        np.testing.assert_array_equal(whole.predict(KEY)["y"], kept[0].predict(KEY)["y"])
+    with pytest.raises(ValueError, match="observed data differ"):
+        passed.with_target(target(Y + 0.001))
+
+
+def test_a_file_names_no_class_but_those_of_flows(kept):
+    with safetensors.safe_open(kept[1], "numpy") as opened:
+        kinds = set(re.findall(r'"kind":"(\w+)","fields"', opened.metadata()["result"]))
+    assert all(Part.kinds[kind].__module__.startswith("flowlib.flows.") for kind in kinds)
 
 
 def test_a_result_of_format_2_opens_and_goes_on():

@@ -57,3 +57,27 @@ def test_the_pullback_through_a_perfect_flow_is_a_standard_normal(key):
     z = np.asarray(pulled.sample(key, 2000))
     np.testing.assert_allclose(pulled.log_density(z), stats.norm.logpdf(z).sum(1), atol=1e-4)
     assert stats.kstest(z.ravel(), "norm").pvalue > 1e-3
+
+
+def test_a_target_keeps_the_data_that_it_was_made_with(key):
+    class Problem:
+        def log_density(self, x):
+            return -0.5 * ((x - self.centre) ** 2).sum()
+
+        def draw(self, key):
+            return self.centre + jax.random.normal(key, (1,))
+
+    problem, made = Problem(), []
+    for centre in (0.0, 5.0, np.array([9.0]), np.array([-3.0])):
+        problem.centre = centre
+        made.append(flowlib.Target(problem.log_density, 1, sampler=problem.draw))
+        made[-1].log_density([0.0])  # which compiles it
+    problem.centre[0] = 100.0
+    for target, centre in zip(made, (0, 5, 9, -3), strict=True):
+        assert target.log_density(np.full((3, 1), centre + 1.0)) == pytest.approx(-0.5)
+        assert target.sample(key, 4000).mean() == pytest.approx(centre, abs=0.06)
+
+
+def test_exact_draws_take_a_key_of_any_generator():
+    draws = targets.funnel(2).sample(jax.random.key(0, impl="rbg"), 4000)
+    assert draws[:, 0].std() == pytest.approx(3, abs=0.12)

@@ -1,0 +1,181 @@
+"""Running a model forward, as a simulator: what posterior and prior predictions both do."""
+
+import itertools
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers
+
+from flowlib.models import sites
+from flowlib.models.errors import ModelError, explain
+from flowlib.models.model import Model
+from flowlib.models.program import Program, shape_of
+from flowlib.models.sites import STEP, Message, Site
+from flowlib.runtime import checks
+
+REPLICATE = "_flowlib_replicate"  # ends the name of the site that holds an observed site's draw
+
+
+class Plan(NamedTuple):
+    """What to do at each site of a forward run."""
+
+    wanted: Collection[str]
+    """The sites to return."""
+    incomplete: Collection[str]
+    """The fitted sites that also have entries to draw: new ones, or those given as NaN."""
+    keeps_data: bool
+    """Whether the sites after an observed one see its data. If not, they see its replicate."""
+
+
+def trace(model: Model, plan: Plan, values: Mapping[str, np.ndarray]) -> Program:
+    """One forward run, as a program of a seed and of one row of the fitted sites' `values`.
+
+    Its results are each a dict by site:
+
+    - "sites": the draws that the plan wants.
+    - "summaries": a few numbers that change whenever a wanted site's distribution does.
+    - "terms": the log density of each factor and observed site.
+    - "data": the sum of squares of each observed site's data.
+    """
+
+    def simulate(seed: Array, values: dict[str, Array]) -> dict[str, dict[str, Array]]:
+        running, replicating = jax.random.split(checks.key(seed))
+        numbers = itertools.count()
+
+        # NumPyro passes a substitution on into the body of a scan, so this sees each step's own
+        # distribution. The stacked one that the trace holds afterwards cannot be drawn from.
+        def visit(message: Message) -> Array | None:
+            if sites.is_observation(message):
+                key = jax.random.fold_in(replicating, next(numbers))
+                _replicate(key, message, plan.keeps_data)
+            elif sites.is_unobserved(message) and (name := message["name"]) in values:
+                return _fitted(message, model.layout[name], values[name], name in plan.incomplete)
+            return None
+
+        seeded = sites.prepared(model.run, running)
+        return _results(sites.trace(handlers.substitute(seeded, substitute_fn=visit)), model, plan)
+
+    examples = {name: shape_of(value.shape[1:], value.dtype) for name, value in values.items()}
+    try:
+        return Program(simulate, shape_of([2], jnp.uint32), examples)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(explain("The model", error, "while predicting")) from error
+
+
+def _results(
+    messages: Mapping[str, Message], model: Model, plan: Plan
+) -> dict[str, dict[str, Array]]:
+    observed = [site.name for site in model.layout.having("observed")]
+    draws, terms, data = {}, {}, {}
+    computed: dict[str, Array] = {}
+    for name, message in messages.items():
+        if name.endswith(REPLICATE):
+            if owner := sites.owner(name.removesuffix(REPLICATE), observed):
+                noted = message["value"]
+                draws[owner] = noted["draw"]
+                terms[owner], data[owner] = noted["term"].sum(), noted["data"].sum()
+        elif message["type"] == "deterministic":
+            computed |= sites.arrays(message)
+        elif sites.is_unobserved(message):
+            draws[name] = message["value"]
+        elif message["type"] == "sample" and not sites.is_observation(message):
+            terms[name] = sites.log_prob(message).sum()
+
+    drawn = [name for name in draws if name in plan.wanted]
+    summaries = {name: _summary(messages[name]["fn"], draws[name]) for name in drawn}
+    # A deterministic site has values for padded rows too, and nothing says which rows those are.
+    if not any(sites.is_masked(messages[name]["fn"]) for name in drawn):
+        summaries |= {name: value.sum() for name, value in computed.items()}
+
+    # `obs_mask` fills a site with the data where there are some. Its prediction is a replicate.
+    computed |= {name: draws[f"{name}_observed"] for name in model.layout.imputed()}
+    every = draws | computed
+    wanted = {name: every[name] for name in plan.wanted}
+    return {"sites": wanted, "summaries": summaries, "terms": terms, "data": data}
+
+
+def _summary(fn: dist.Distribution, draw: Array) -> Array:
+    """A continuous draw follows its parameters. A discrete one may not, but its density does."""
+    if not fn.support.is_discrete and not sites.is_masked(fn):
+        return draw.sum()
+    log_prob = fn.log_prob(draw)
+    is_real = jnp.expand_dims(log_prob != 0, range(-fn.event_dim, 0))  # and not masked padding
+    return jnp.array([jnp.where(is_real, draw, 0).sum(), log_prob.sum()])
+
+
+def _replicate(key: Array, message: Message, keeps_data: bool) -> None:
+    """Record a fresh draw of an observed site, in the shape of its data if those still fit."""
+    fn, data = message["fn"], jnp.asarray(message["value"])
+    try:
+        batch = jnp.broadcast_shapes(fn.batch_shape, data.shape[: data.ndim - fn.event_dim])
+        term = sites.log_prob(message).sum()
+    except (ValueError, TypeError):  # the data are still the fitted ones, and the rest has grown
+        batch, term = fn.batch_shape, jnp.zeros(())
+    key = jax.random.fold_in(key, message["infer"].get(STEP, 0))
+    size = jnp.sum(jnp.nan_to_num(data.astype(float)) ** 2)
+    if message["kwargs"]["rng_key"] is not None:
+        # This site is in a scan, under `handlers.condition`. At steps past the end of the data
+        # NumPyro forecasts with this key, so with it the replicate is the value that later steps
+        # follow. Those steps are not data, and 1 stands in for the size of them all.
+        key, size = message["kwargs"]["rng_key"], jnp.ones(())
+    draw = _draw(key, message, fn.expand(batch), ())
+    numpyro.deterministic(message["name"] + REPLICATE, {"draw": draw, "term": term, "data": size})
+    if not keeps_data:
+        # A scan that carries the value needs it in the data's type, as when counts are floats.
+        fits_type = jnp.issubdtype(data.dtype, jnp.floating) or fn.support.is_discrete
+        message["value"] = draw.astype(data.dtype) if fits_type else draw
+
+
+def _fitted(message: Message, site: Site, fitted: Array, is_incomplete: bool) -> Array:
+    """A latent's fitted entries, with any others drawn given their parents."""
+    step = message["infer"].get(STEP)
+    if step is None:
+        known = fitted
+    else:
+        row = jnp.minimum(step, len(fitted) - 1)
+        known = fitted[row if site.scan > 0 else -1 - row]
+    if not is_incomplete:
+        return known
+
+    kwargs = message["kwargs"]
+    fresh = _draw(kwargs["rng_key"], message, message["fn"], kwargs["sample_shape"])
+    known = _with_joint_entries(message, known.astype(fresh.dtype), fresh)
+    corner = tuple(map(slice, known.shape))
+    merged = fresh.at[corner].set(jnp.where(jnp.isnan(known), fresh[corner], known))
+    return merged if step is None else jnp.where(step < len(fitted), merged, fresh)
+
+
+def _with_joint_entries(message: Message, known: Array, fresh: Array) -> Array:
+    """The known entries, and any new ones that the site's distribution draws together with them."""
+    shaping = dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution
+    fn = next(layer for layer in sites.layers(message["fn"]) if not isinstance(layer, shaping))
+    if not fn.event_dim or known.shape[-fn.event_dim :] == fresh.shape[-fn.event_dim :]:
+        return known
+    if not isinstance(fn, dist.GaussianRandomWalk):
+        raise ModelError(
+            f"Site {message['name']!r} has grown from shape {known.shape} to {fresh.shape}, but "
+            "its entries are drawn together. Write it with a plate or a scan, or fit the longer "
+            "form."
+        )
+    # A walk's steps are independent, so a fresh walk's later steps continue the fitted one.
+    *batch, length = known.shape
+    other = fresh[tuple(map(slice, batch))]
+    later = known[..., -1:] + other[..., length:] - other[..., length - 1 : length]
+    return jnp.concatenate([known, later], axis=-1)
+
+
+def _draw(
+    key: Array, message: Message, fn: dist.Distribution, sample_shape: tuple[int, ...]
+) -> Array:
+    try:
+        return jnp.asarray(fn.sample(key, sample_shape))
+    except (NotImplementedError, ImportError) as error:
+        raise sites.no_sampler(message["name"]) from error

@@ -1,0 +1,100 @@
+"""`save` and `load`, for flows, results and simulations."""
+
+import os
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from flowlib.flows import base
+from flowlib.flows.parts import Part
+from flowlib.results import format_2, stored
+from flowlib.results.result import Result
+from flowlib.runtime import checks
+from flowlib.simulation import runs
+from flowlib.simulation.sequential import SequentialFit
+from flowlib.storage import format as files
+from flowlib.targets.base import Target
+
+
+def save(
+    path: str | os.PathLike[str], flow: Part | Result | SequentialFit | runs.Simulations
+) -> None:
+    """Write one file. A crash part-way leaves whatever was there before.
+
+    Args:
+        path: The file.
+        flow: A flow; a result, which is kept whole but for its model, since no code is stored; a
+            sequential fit, with all of its simulations; or simulations alone.
+    """
+    if isinstance(flow, Result):
+        tree = stored.to_tree(flow) | {"signature": flow.without_target().signature}
+        return files.save_tree(path, tree, "result")
+    if isinstance(flow, SequentialFit):
+        return files.save_tree(path, flow.to_tree(), "sequential")
+    if isinstance(flow, runs.Simulations):
+        return files.save_tree(path, flow._asdict(), "simulations")
+    checks.instance("flow", flow, Part, "Pass the path first, then a result or a flow.")
+    if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(flow) if eqx.is_array(leaf)):
+        raise ValueError("flow holds NaN, so it could not be loaded. Fit it again.")
+    _check_runs(flow)
+    files.save_tree(path, flow, "flow")
+
+
+def load(
+    path: str | os.PathLike[str], embedding: Any = None, *, target: Target | None = None
+) -> Any:
+    """Read what `save` wrote, or the simulations in a checkpoint of `fit_sequential`.
+
+        result = flowlib.load(path, target=flowlib.Target.from_numpyro(model, (x, y)))
+
+    Args:
+        path: The file.
+        embedding: The user's own Flax network, for a conditional flow that was fitted with one.
+            The file holds its weights but not its code.
+        target: The model of a result, which it needs to `extend` or `predict`. Another model, or
+            other data, is refused.
+    """
+    contents = files.load_tree(path, tuple(files.LABELS), format_2.CLASSES)
+    if contents.label == "tree" and (simulations := runs.in_format_2(contents.tree)):
+        contents = files.Contents("simulations", simulations._asdict(), contents.format)
+    kind = files.LABELS[contents.label]
+    if contents.label == "tree":
+        raise files.FileFormatError(f"{path} is {kind}, not a saved flow or result.")
+    if target is not None and contents.label != "result":
+        raise ValueError(f"{path} is {kind}, not a result. Leave target out.")
+    with files.damage_reported(path, contents.label):
+        found = _from_contents(contents)
+    if embedding is not None or getattr(found, "needs_embedding", False):
+        if not hasattr(found, "with_embedding"):
+            raise ValueError(
+                f"{path} is {kind} with no context. Leave embedding out; for a result, pass its "
+                "model as target=."
+            )
+        return found.with_embedding(embedding)
+    return found if target is None else found.with_target(target)
+
+
+def _from_contents(contents: files.Contents) -> Any:
+    label, tree, version = contents
+    if label == "result":
+        return stored.from_tree(format_2.to_format_3(tree) if version == 2 else tree)
+    if label == "simulations":
+        return runs.Simulations(tree["theta"], tree["x"])
+    if label == "sequential":
+        _check_runs(tree["flow"])
+        return SequentialFit.from_tree(tree)
+    _check_runs(tree)
+    return tree
+
+
+def _check_runs(flow: Any) -> None:
+    """Trace the flow on shapes alone, which finds any mismatch and allocates nothing."""
+    if not isinstance(flow, Part):
+        raise ValueError("its description is not of a flow")
+    if isinstance(flow, base.Flow):
+        point = jax.ShapeDtypeStruct((checks.dimension(flow.dim),), np.float32)
+        x, log_det = jax.eval_shape(base.forward_point, flow, point)
+        if x.shape != point.shape or log_det.shape != ():
+            raise ValueError("its arrays do not fit together")

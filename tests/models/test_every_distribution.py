@@ -1,0 +1,194 @@
+"""`predict` beside NumPyro's `Predictive`, for every distribution it has."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import Predictive
+from scipy import stats
+
+import flowlib
+from tests.running import KEY
+
+PAIR, MATRIX = jnp.array([0.4, 0.6]), jnp.array([[1.0, 0.3], [0.3, 1.0]])
+CHOICE = dist.Categorical(PAIR)
+
+
+def drift(state, time):
+    return -state, 1.0
+
+
+# Each family by name, as a function of one positive number.
+FAMILIES = {
+    "AsymmetricLaplace": lambda a: (a, 1.0, 2.0),
+    "AsymmetricLaplaceQuantile": lambda a: (a, 1.0, 0.3),
+    "BernoulliLogits": lambda a: (a - 2,),
+    "BernoulliProbs": lambda a: (a / (2 + a),),
+    "Beta": lambda a: (a, 2.0),
+    "BetaBinomial": lambda a: (a, 2.0, 9),
+    "BetaNegativeBinomial": lambda a: (a, 4.0, 3.0),
+    "BetaProportion": lambda a: (0.3, a),
+    "BinomialLogits": lambda a: (a - 2, 9),
+    "BinomialProbs": lambda a: (a / (2 + a), 9),
+    "CAR": lambda a: (a * PAIR, 0.5, 2.0, np.array([[0, 1.0], [1, 0]])),
+    "CategoricalLogits": lambda a: (a * PAIR,),
+    "CategoricalProbs": lambda a: (jax.nn.softmax(a * PAIR),),
+    "Cauchy": lambda a: (a, 1.0),
+    "Chi2": lambda a: (a,),
+    "CirculantNormal": lambda a: (a * jnp.ones(3), jnp.array([1.0, 0.3, 0.3])),
+    "Dagum": lambda a: (a, 2.0, 1.0),
+    "Delta": lambda a: (a,),
+    "Dirichlet": lambda a: (a + PAIR,),
+    "DirichletMultinomial": lambda a: (a + PAIR, 9),
+    "DiscreteUniform": lambda a: (0, 5),
+    "DoublyTruncatedPowerLaw": lambda a: (-a, 1.0, 9.0),
+    "EulerMaruyama": lambda a: (jnp.arange(3) / 4, drift, dist.Normal(a)),
+    "ExpandedDistribution": lambda a: (dist.LogNormal(a), ()),
+    "Exponential": lambda a: (a,),
+    "FoldedDistribution": lambda a: (dist.Normal(a, 2),),
+    "Gamma": lambda a: (a, 2.0),
+    "GammaPoisson": lambda a: (a, 0.5),
+    "GaussianCopula": lambda a: (dist.Normal(a * PAIR), MATRIX),
+    "GaussianCopulaBeta": lambda a: (a + PAIR, 2 + PAIR, MATRIX),
+    "GaussianRandomWalk": lambda a: (a, 3),
+    "GaussianStateSpace": lambda a: (3, MATRIX / 2, a * MATRIX),
+    "GeometricLogits": lambda a: (-a,),
+    "GeometricProbs": lambda a: (1 / (2 + a),),
+    "Gompertz": lambda a: (a, 2.0),
+    "Gumbel": lambda a: (a, 1.0),
+    "HalfCauchy": lambda a: (a,),
+    "HalfNormal": lambda a: (a,),
+    "HurdleGamma": lambda a: (0.3, a, 2.0),
+    "HurdleLogNormal": lambda a: (0.3, a, 1.0),
+    "HurdleLogits": lambda a: (dist.Poisson(a), -1.0),
+    "HurdleNegativeBinomial2": lambda a: (0.3, a, 2.0),
+    "HurdlePoisson": lambda a: (0.3, a),
+    "HurdleProbs": lambda a: (dist.Gamma(a), 0.3),
+    "Independent": lambda a: (dist.LogNormal(a * PAIR), 1),
+    "IntervalCensoredDistribution": lambda a: (dist.Weibull(a, 2.0), False, False),
+    "InverseGamma": lambda a: (a, 2.0),
+    "InverseWishart": lambda a: (3 + a, MATRIX),
+    "InverseWishartCholesky": lambda a: (3 + a, MATRIX),
+    "Kumaraswamy": lambda a: (a, 2.0),
+    "LKJ": lambda a: (2, a),
+    "LKJCholesky": lambda a: (2, a),
+    "Laplace": lambda a: (a, 1.0),
+    "LeftCensoredDistribution": lambda a: (dist.LogNormal(a), False),
+    "LeftTruncatedDistribution": lambda a: (dist.Normal(a), 1.0),
+    "LeftTruncatedGamma": lambda a: (dist.Gamma(a), 1.0),
+    "Levy": lambda a: (0.0, a),
+    "LogNormal": lambda a: (a, 1.0),
+    "LogUniform": lambda a: (0.1, a),
+    "Logistic": lambda a: (a, 1.0),
+    "LowRankMultivariateNormal": lambda a: (a * PAIR, jnp.ones((2, 1)), PAIR),
+    "LowerTruncatedPowerLaw": lambda a: (-1 - a, 1.0),
+    "MaskedDistribution": lambda a: (dist.LogNormal(a), True),
+    "MatrixNormal": lambda a: (a * MATRIX, jnp.tril(MATRIX), jnp.tril(MATRIX)),
+    "MixtureGeneral": lambda a: (CHOICE, [dist.Normal(a), dist.StudentT(4.0, -a)]),
+    "MixtureSameFamily": lambda a: (CHOICE, dist.Normal(a * PAIR, 0.1)),
+    "MultinomialLogits": lambda a: (a * PAIR, 9),
+    "MultinomialProbs": lambda a: (jax.nn.softmax(a * PAIR), 9),
+    "MultivariateNormal": lambda a: (a * PAIR, MATRIX),
+    "MultivariateStudentT": lambda a: (4.0, a * PAIR, jnp.tril(MATRIX)),
+    "NegativeBinomial2": lambda a: (a, 2.0),
+    "NegativeBinomialLogits": lambda a: (a, 0.3),
+    "NegativeBinomialProbs": lambda a: (a, 0.6),
+    "Normal": lambda a: (a, 1.0),
+    "OrderedLogistic": lambda a: (a, jnp.array([1.0, 3.0])),
+    "Pareto": lambda a: (1.0, a),
+    "Poisson": lambda a: (a,),
+    "ProjectedNormal": lambda a: (a * PAIR,),
+    "RelaxedBernoulliLogits": lambda a: (1.0, a - 2),
+    "RightCensoredDistribution": lambda a: (dist.LogNormal(a), False),
+    "RightTruncatedDistribution": lambda a: (dist.Normal(a), 3.0),
+    "RightTruncatedGamma": lambda a: (dist.Gamma(a), 3.0),
+    "SineBivariateVonMises": lambda a: (0.0, 1.0, a, 2.0, 0.5),
+    "SineSkewed": lambda a: (dist.VonMises(jnp.zeros(1), a).to_event(1), jnp.array([0.3])),
+    "SoftLaplace": lambda a: (a, 1.0),
+    "StudentT": lambda a: (4.0, a, 1.0),
+    "TransformedDistribution": lambda a: (dist.Normal(), dist.transforms.AffineTransform(a, 2.0)),
+    "TruncatedPolyaGamma": lambda a: (),
+    "TwoSidedTruncatedDistribution": lambda a: (dist.Cauchy(a), 0.0, 5.0),
+    "TwoSidedTruncatedGamma": lambda a: (dist.Gamma(a), 0.5, 5.0),
+    "Uniform": lambda a: (0.0, a),
+    "VonMises": lambda a: (1.0, a),
+    "Weibull": lambda a: (a, 2.0),
+    "Wishart": lambda a: (3 + a, MATRIX),
+    "WishartCholesky": lambda a: (3 + a, MATRIX),
+    "ZeroInflatedLogits": lambda a: (dist.NegativeBinomial2(a, 2.0), -1.0),
+    "ZeroInflatedPoisson": lambda a: (0.3, a),
+    "ZeroInflatedProbs": lambda a: (dist.Poisson(a), 0.3),
+    "ZeroSumNormal": lambda a: (a, (3,)),
+}
+NOT_DRAWN = {"Distribution", "ImproperUniform", "Unit"}
+BEYOND_NUMPYRO = {
+    ("GaussianCopulaBeta", "plate"),  # its sampler needs TensorFlow Probability
+    ("GaussianCopulaBeta", "scan"),
+    ("HurdleNegativeBinomial2", "scan"),
+    ("MatrixNormal", "scan"),
+}
+ROWS = 3
+FALSE_ALARMS = 1e-6  # for each comparison, of which there are a few thousand
+
+
+def family(name, level):
+    return getattr(dist, name)(*FAMILIES[name](level))
+
+
+def model(name=None, where=None, y=None):
+    level = numpyro.sample("level", dist.Uniform(1.5, 2.5))
+    if where == "plate":
+        with numpyro.plate("row", ROWS):
+            numpyro.sample("y", family(name, level), obs=y)
+    elif where == "scan":
+
+        def step(time, seen):
+            numpyro.sample("y", family(name, level + time), obs=seen)
+            return time + 0.5, None
+
+        scan(step, 0.0, y, length=ROWS)
+
+
+@pytest.fixture(scope="module")
+def result():
+    return flowlib.nuts(KEY, flowlib.Target.from_numpyro(model), progress_bar=False)
+
+
+def test_the_list_has_every_distribution():
+    classes = inspect.getmembers(dist, inspect.isclass)
+    every = {name for name, kind in classes if issubclass(kind, dist.Distribution)}
+    assert every - NOT_DRAWN <= set(FAMILIES)
+
+
+def assert_alike(ours, theirs):
+    """Each entry has the same distribution, and each pair of entries the same rank correlation."""
+    ours, theirs = (
+        np.reshape(own, (len(theirs), -1)).astype("f").round(4) for own in (ours, theirs)
+    )
+    assert stats.ks_2samp(ours, theirs, method="asymp").pvalue.min() > FALSE_ALARMS
+    varies = np.ptp(theirs, axis=0) > 1e-3
+    first, second = (
+        np.corrcoef(stats.rankdata(own[:, varies], axis=0).T) for own in (ours, theirs)
+    )
+    assert np.abs(first - second).max() < stats.norm.isf(FALSE_ALARMS) * np.sqrt(2 / len(ours))
+
+
+@pytest.mark.parametrize("where", ["plate", "scan"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_replicates_follow_numpyros(name, where, result):
+    levels = {"level": result.samples["level"].ravel()}
+    try:
+        theirs = np.asarray(Predictive(model, levels)(jax.random.key(1), name, where)["y"])
+    except Exception:  # where NumPyro cannot draw, flowlib must say so
+        assert (name, where) in BEYOND_NUMPYRO
+        with pytest.raises(flowlib.ModelError):
+            result.predict(KEY, (name, where))
+        return
+    ours = result.predict(KEY, (name, where, theirs[0]))["y"]
+    assert ours.shape[:3] == (4, 1000, ROWS) and ours.size == theirs.size
+    assert_alike(ours, theirs)
