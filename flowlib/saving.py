@@ -35,7 +35,11 @@ def save(
         return files.save_tree(path, flow.to_tree(), "sequential")
     if isinstance(flow, runs.Simulations):
         return files.save_tree(path, flow._asdict(), "simulations")
-    checks.instance("flow", flow, Part, "Pass the path first, then a result or a flow.")
+    if not isinstance(flow, Part):
+        raise TypeError(
+            f"flow must be a flow, a result or a sequential fit; got a {type(flow).__name__}. Pass "
+            "the path first; and of a Fit, pass its .flow."
+        )
     if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(flow) if eqx.is_array(leaf)):
         raise ValueError("flow holds NaN, so it could not be loaded. Fit it again.")
     _check_runs(flow)

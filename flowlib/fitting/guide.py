@@ -88,7 +88,7 @@ class AutoFlow(AutoContinuous):
             except TypeError as error:
                 raise ValueError(
                     f"This guide has not yet run, so it needs the model's arguments ({error}). "
-                    "Call sample_posterior(key, params, *model_args)."
+                    "Pass them after the others, as in sample_posterior(key, params, *model_args)."
                 ) from None
             self._prepare(functools.partial(self.model, *args, **kwargs))
         checks.instance("sample_shape", sample_shape, Sequence, "Write sample_shape=(1000,).")

@@ -27,7 +27,7 @@ class Chain(Flow):
             raise ValueError("layers must be a list of one or more flows, as in Chain([f, g]).")
         dim = check_flow(layers[0]).dim
         self.layers = tuple(check_flow(layer, dim, of="the first layer") for layer in layers)
-        self.names = tuple(names) if names else self.layers[-1].columns
+        self.names = tuple(() if names is None else names) or self.layers[-1].columns
         if self.names and (len(self.names) != dim or set(map(type, self.names)) != {str}):
             raise ValueError(f"names must be {dim} strings, one for each coordinate.")
 

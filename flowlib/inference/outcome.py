@@ -129,7 +129,7 @@ def _why_no_evidence(target: Target, log_evidence: float, error: float) -> str:
             if site.prior in ("other", "masked") and site.name not in imputed:
                 return f"The prior of {site.name} may be improper, so there is no evidence."
         if np.isnan(log_evidence):
-            return "The priors of the discrete sites do not sum to 1, so there is no evidence."
+            return "The prior of a discrete site may not sum to 1, so there is no evidence."
     if not error <= MAX_EVIDENCE_ERROR:
         return "The flow fits too loosely to give the evidence. The draws do not depend on that."
     return ""

@@ -1,6 +1,5 @@
 """Running a model forward, as a simulator: what posterior and prior predictions both do."""
 
-import itertools
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -31,6 +30,8 @@ class Plan(NamedTuple):
     """The fitted sites that also have entries to draw: new ones, or those given as NaN."""
     keeps_data: bool
     """Whether the sites after an observed one see its data. If not, they see its replicate."""
+    compared: Collection[str] = ()
+    """The fitted sites whose prior is to be compared with the one that they were fitted under."""
 
 
 def trace(model: Model, plan: Plan, values: Mapping[str, np.ndarray]) -> Program:
@@ -40,26 +41,24 @@ def trace(model: Model, plan: Plan, values: Mapping[str, np.ndarray]) -> Program
 
     - "sites": the draws that the plan wants.
     - "summaries": a few numbers that change whenever a wanted site's distribution does.
-    - "terms": the log density of each factor and observed site.
+    - "terms": the log density of each factor, observed site and compared site.
     - "data": the sum of squares of each observed site's data.
     """
 
     def simulate(seed: Array, values: dict[str, Array]) -> dict[str, dict[str, Array]]:
         running, replicating = jax.random.split(checks.key(seed))
-        numbers = itertools.count()
+        keys = _Keys(sites.prepared(model.run, running), replicating)
 
         # NumPyro passes a substitution on into the body of a scan, so this sees each step's own
         # distribution. The stacked one that the trace holds afterwards cannot be drawn from.
         def visit(message: Message) -> Array | None:
             if sites.is_observation(message):
-                key = jax.random.fold_in(replicating, next(numbers))
-                _replicate(key, message, plan.keeps_data)
+                _replicate(keys.fresh(), message, plan.keeps_data)
             elif sites.is_unobserved(message) and (name := message["name"]) in values:
                 return _fitted(message, model.layout[name], values[name], name in plan.incomplete)
             return None
 
-        seeded = sites.prepared(model.run, running)
-        return _results(sites.trace(handlers.substitute(seeded, substitute_fn=visit)), model, plan)
+        return _results(sites.trace(handlers.substitute(keys, substitute_fn=visit)), model, plan)
 
     examples = {name: shape_of(value.shape[1:], value.dtype) for name, value in values.items()}
     try:
@@ -68,6 +67,28 @@ def trace(model: Model, plan: Plan, values: Mapping[str, np.ndarray]) -> Program
         raise
     except Exception as error:
         raise ModelError(explain("The model", error, "while predicting")) from error
+
+
+class _Keys(handlers.Messenger):
+    """A source of keys for replicates, which differ between the steps of any scan."""
+
+    def __init__(self, run: sites.Run, key: Array) -> None:
+        super().__init__(run)
+        self.key, self.is_in_control_flow = key, False
+
+    def process_message(self, msg: Message) -> None:
+        self.is_in_control_flow = msg["type"] == "control_flow"
+
+    def postprocess_message(self, msg: Message) -> None:
+        self.is_in_control_flow = False
+
+    def fresh(self) -> Array:
+        # The body of a scan or a cond is traced once, and NumPyro gives it a seed of its own.
+        # Outside one, `numpyro.prng_key` is kept for `param` sites, and is the same in every run.
+        if self.is_in_control_flow:
+            return checks.key(numpyro.prng_key())
+        self.key, key = jax.random.split(self.key)
+        return key
 
 
 def _results(
@@ -86,6 +107,8 @@ def _results(
             computed |= sites.arrays(message)
         elif sites.is_unobserved(message):
             draws[name] = message["value"]
+            if name in plan.compared:
+                terms[name] = sites.log_prob(message).sum()
         elif message["type"] == "sample" and not sites.is_observation(message):
             terms[name] = sites.log_prob(message).sum()
 
@@ -96,7 +119,8 @@ def _results(
         summaries |= {name: value.sum() for name, value in computed.items()}
 
     # `obs_mask` fills a site with the data where there are some. Its prediction is a replicate.
-    computed |= {name: draws[f"{name}_observed"] for name in model.layout.imputed()}
+    if plan.keeps_data:
+        computed |= {name: draws[f"{name}_observed"] for name in model.layout.imputed()}
     every = draws | computed
     wanted = {name: every[name] for name in plan.wanted}
     return {"sites": wanted, "summaries": summaries, "terms": terms, "data": data}
@@ -119,7 +143,6 @@ def _replicate(key: Array, message: Message, keeps_data: bool) -> None:
         term = sites.log_prob(message).sum()
     except (ValueError, TypeError):  # the data are still the fitted ones, and the rest has grown
         batch, term = fn.batch_shape, jnp.zeros(())
-    key = jax.random.fold_in(key, message["infer"].get(STEP, 0))
     size = jnp.sum(jnp.nan_to_num(data.astype(float)) ** 2)
     if message["kwargs"]["rng_key"] is not None:
         # This site is in a scan, under `handlers.condition`. At steps past the end of the data

@@ -17,6 +17,7 @@ from flowlib.models.program import Program, shape_of
 from flowlib.runtime import checks, compute
 
 PRIOR_TOTAL = "_flowlib_prior_total"  # ends the name of a helper site
+ROUNDING = 1e-3  # nats
 
 
 class Enumeration(eqx.Module):
@@ -76,32 +77,48 @@ def log_prior_total(model: Model, values: Mapping[str, np.ndarray]) -> float:
     """The log of the sum of the discrete latents' priors, over all of their values.
 
     It is 0 unless some are masked. NumPyro gives every value of a masked label the probability 1,
-    so summing a label of K values out multiplies the density by K. That leaves the posterior as it
-    is, but has to be taken off the evidence. The total is NaN if it differs between the rows of
-    `values`, which hold every latent: the priors are then not a distribution at all.
+    so summing out a padded label of K values multiplies the density by K. That leaves the posterior
+    as it is, but has to be taken off the evidence.
+
+    The total is NaN if there is no such constant: if it differs between the rows of `values`, which
+    hold every latent, or if some other term reads a masked label. That term may or may not be the
+    label's prior.
     """
     with model.precision():
         totals = compute.map_in_turn(_prior_total, model.traced(_prior_totals), dict(values))
-    return float(totals[0]) if np.ptp(totals) < 1e-3 else np.nan
+    sums = sum(own.reshape(len(own), -1).sum(1) for own in totals.values())
+    relabelled = dict(values)
+    for name, own in totals.items():
+        is_masked = np.abs(own.reshape(values[name].shape)) > ROUNDING
+        relabelled[name] = np.where(is_masked, np.roll(values[name], 1, axis=0), values[name])
+    before, after = model.log_joint(values), model.log_joint(relabelled)
+    is_unread = np.allclose(before, after, rtol=1e-9, atol=ROUNDING, equal_nan=True)
+    return float(np.mean(sums)) if is_unread and np.ptp(sums) < ROUNDING else np.nan
 
 
 def _prior_totals(model: Model) -> Program:
+    names = [site.name for site in model.layout.having("discrete")]
+
     def note(message: sites.Message) -> None:
         if sites.is_unobserved(message) and message["fn"].support.is_discrete:
             every_value = message | {"value": message["fn"].enumerate_support()}
             total = jax.nn.logsumexp(sites.log_prob(every_value), axis=0)
             numpyro.deterministic(message["name"] + PRIOR_TOTAL, total)
 
-    def totals(values: dict[str, Array]) -> dict[str, Array]:
+    def totals(values: dict[str, Array]) -> dict[str, Any]:
         messages = sites.trace(handlers.substitute(model.substituted(values), substitute_fn=note))
-        noted = [own["value"].sum() for name, own in messages.items() if name.endswith(PRIOR_TOTAL)]
-        return {"sum": sum(noted, jnp.zeros(()))}
+        noted = {
+            sites.owner(name.removesuffix(PRIOR_TOTAL), names): message["value"]
+            for name, message in messages.items()
+            if name.endswith(PRIOR_TOTAL)
+        }
+        return {"entries": noted}
 
     return Program(totals, model.examples("latent", "discrete"))
 
 
-def _prior_total(program: Program, values: dict[str, Array]) -> Array:
-    return guards.contained(lambda values: program("sum", values))(values)
+def _prior_total(program: Program, values: dict[str, Array]) -> dict[str, Array]:
+    return guards.contained(lambda values: program("entries", values))(values)
 
 
 def _draw_row(enumeration: Enumeration, row: Any) -> dict[str, Any]:

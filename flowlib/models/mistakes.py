@@ -72,6 +72,8 @@ def check_meaning(posterior: Posterior, x: np.ndarray, totals: np.ndarray) -> No
         check_indices(terms, model.evaluate("terms", values, with_stray_reads_changed))
         codes.check(model, terms, lambda other: other.evaluate("terms", values))
     if not _agree(model, expected, model.log_joint(values)):
+        if model.layout.having("discrete"):  # whose labels are drawn from a later trace
+            check_unchanged(posterior)
         raise ModelError(_disagreement(model))
 
 

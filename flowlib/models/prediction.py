@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from flowlib.models import codes, forward, guards, mistakes, sites
+from flowlib.models import codes, forward, groups, guards, mistakes, sites
 from flowlib.models.arguments import Arguments
 from flowlib.models.charts import Pinned
 from flowlib.models.errors import ModelError
@@ -62,7 +62,15 @@ def from_posterior(
     wanted = [site.name for site in model.layout.having(*RETURNED) if site.name not in fixed]
     count = len(next(iter(draws.values())))
     checks.output(count, _width(model, wanted), "Predict for fewer rows at a time.")
-    return _simulate(rng, model, Plan(wanted, incomplete, keeps_data=True), values, count, fitted)
+    plan = Plan(wanted, incomplete, keeps_data=True)
+    if model is not fitted:
+        latents = fitted.layout.having("latent", "discrete")
+        few = {site.name: draws[site.name][:CHECKED_ROWS] for site in latents}
+        groups.check(fitted, model, few)
+        _check_priors(
+            fitted, model, plan, [site for site in kept if site.name in fixed], values, few
+        )
+    return _simulate(rng, model, plan, values, count, fitted)
 
 
 def from_prior(rng: np.random.Generator, model: Model, num_samples: int) -> Draws:
@@ -121,17 +129,24 @@ def _constraints(model: Model, fitted: Model | None, sizes: Draws) -> list[str]:
     found = [site.name for site in model.layout.having("factor")]
     found += [name for name, size in sizes.items() if (size != size[0]).any()]
     zeros = [name for name, size in sizes.items() if not size.any()]
-    if zeros and fitted is not None:
-        arguments = [*fitted.given.values().values(), *model.given.values().values()]
-        if not any(map(_holds_only_zeros, arguments)):
-            found += zeros
+    if zeros:  # which are data if the fit had other numbers there, or was given these zeros
+        first = fitted or model
+        data = first.observations()
+        given = _sizes_of_zeros(first.given)
+        found += [n for n in zeros if n in data and not data[n].any() and data[n].size not in given]
     return found
 
 
-def _holds_only_zeros(argument: object) -> bool:
-    """Whether an argument is an array of zeros, which stands in for data or is the data."""
-    array = np.asarray(argument)
-    return array.ndim > 0 and array.dtype.kind in "biuf" and not np.nan_to_num(array).any()
+def _sizes_of_zeros(arguments: Arguments) -> set[int]:
+    """The size of each array, column or float among the arguments that holds only zeros."""
+    values = []
+    for value in arguments.values().values():
+        if hasattr(value, "columns"):
+            values += [value[name] for name in value.columns]
+        if not isinstance(value, int):  # which is a size or a switch
+            values.append(value)
+    arrays = [array for array in map(np.asarray, values) if array.dtype.kind in "biuf"]
+    return {array.size for array in arrays if not np.nan_to_num(array).any()}
 
 
 def _tied(name: str, *, from_prior: bool) -> ModelError:
@@ -141,7 +156,7 @@ def _tied(name: str, *, from_prior: bool) -> ModelError:
         f"Site {name!r} adds a term to the density that depends on {drawn}, and drawing those from "
         f"their own distributions would ignore it. If it is part of the prior, write that prior "
         f"as a distribution, such as GaussianRandomWalk or a scan{remedy}. If it is a likelihood, "
-        "leave it out of the model when predicting."
+        "write it with obs= and pass its data as an argument, or leave it out when predicting."
     )
 
 
@@ -155,6 +170,36 @@ def _check_drawable(latents: Sequence[Site]) -> None:
             )
         if site.prior in ("normalised", "other"):
             raise sites.no_sampler(site.name)
+
+
+def _check_priors(
+    fitted: Model, model: Model, plan: Plan, fixed: Sequence[Site], values: Draws, few: Draws
+) -> None:
+    """Refuse to keep a latent whose entries follow, one for one, from an input that has changed.
+
+    A state that is driven by an input is such a latent, and so is a group's effect given its
+    covariate. Its draws would ignore the new input. `few` holds the first draws of every latent.
+    """
+    changed = {
+        site.name: names[0]
+        for site in fixed
+        if site.size > 1 and (names := _replaced(fitted, model, rows=site.shape[0]))
+    }
+    if not changed:
+        return
+    kept = {name: own[:CHECKED_ROWS] for name, own in values.items()}
+    rows = checks.seeds(np.random.default_rng(0), len(next(iter(few.values())))), kept
+    with model.precision():
+        program = forward.trace(model, plan._replace(compared=changed), kept)
+        now = compute.map_in_turn(_terms, program, rows)
+    before = fitted.evaluate("terms", few)
+    for name, argument in changed.items():
+        if not np.allclose(now[name], before[name], rtol=1e-5):
+            raise ModelError(
+                f"The prior of site {name!r} depends on {argument}, which has changed, but its "
+                f"draws belong to the fitted {argument}. Put the new rows after the fitted ones, "
+                "or write the site as a function of that input and of noise that has a fixed prior."
+            )
 
 
 def _never_fitted(posterior: Posterior) -> dict[str, np.ndarray]:
@@ -171,7 +216,7 @@ def _never_fitted(posterior: Posterior) -> dict[str, np.ndarray]:
 
 def _kept(fitted: Model, model: Model) -> list[Site]:
     """The fitted latents, discrete or not, whose draws carry over to this model."""
-    same_rows = model is fitted or _extends(fitted, model)
+    same_rows = model is fitted or not _replaced(fitted, model)
     now = {site.name: site for site in model.layout.having("latent", "discrete")}
     row_plates = [set(site.plates) - {None} for site in fitted.layout.having("observed")]
     imputed = {f"{name}_unobserved" for name in fitted.layout.imputed()}
@@ -180,11 +225,17 @@ def _kept(fitted: Model, model: Model) -> list[Site]:
         plates = set(site.plates) - {None}
         one_for_each_row = bool(site.scan or (plates and plates in row_plates))
         is_label = site.role == "discrete" and one_for_each_row
-        if site.name not in now or (not same_rows and (is_label or site.name in imputed)):
+        if site.name not in now:
             continue
-        if now[site.name].shape != site.shape:
+        has_other_rows = not same_rows or now[site.name].size < site.size
+        if has_other_rows and (is_label or site.name in imputed):
+            continue
+        if (shape := now[site.name].shape) != site.shape:
             _check_growth(site, now[site.name])
-            if one_for_each_row and not _extends(fitted, model, rows=site.shape[0]):
+            # Without a plate or a scan to say so, a site is taken to have an entry for each row of
+            # any measurements that have grown just as it has.
+            rows_now = None if one_for_each_row else shape[0]
+            if shape[0] > site.shape[0] and _replaced(fitted, model, site.shape[0], rows_now):
                 raise ValueError(
                     f"Site {site.name!r} has one entry for each fitted row, but the new arguments "
                     "do not begin with those rows. Put the new rows after the fitted ones."
@@ -193,22 +244,29 @@ def _kept(fitted: Model, model: Model) -> list[Site]:
     return kept
 
 
-def _extends(fitted: Model, model: Model, rows: int | None = None) -> bool:
-    """Whether each array among the new arguments begins with the one that was fitted.
+def _replaced(
+    fitted: Model, model: Model, rows: int | None = None, rows_now: int | None = None
+) -> list[str]:
+    """The names of the arrays among the new arguments that do not begin with the fitted ones.
 
-    With `rows`, only the arrays that had so many rows are compared.
+    With `rows`, only the arrays that had so many rows are compared. With `rows_now` too, only
+    those of them that hold floats, and now have so many.
     """
     before, after = (own.given.named(own.function).values() for own in (fitted, model))
-    for path in before.keys() & after.keys():
+    found = []
+    for path in (path for path in before if path in after):
         if not np.ndim(before[path]) or after[path] is None:
             continue
         old, new = np.asarray(before[path]), np.asarray(after[path])
-        if rows is not None and len(old) != rows:
+        is_float = old.dtype.kind == "f"
+        if rows not in (None, len(old)):
+            continue
+        if rows_now is not None and not (is_float and new.shape[:1] == (rows_now,)):
             continue
         start = new[tuple(map(slice, old.shape))] if new.ndim == old.ndim else None
-        if start is None or not np.array_equal(old, start, equal_nan=old.dtype.kind == "f"):
-            return False
-    return True
+        if start is None or not np.array_equal(old, start, equal_nan=is_float):
+            found.append(".".join(map(str, path)))
+    return found
 
 
 def _check_growth(fitted: Site, now: Site) -> None:

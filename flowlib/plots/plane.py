@@ -101,7 +101,9 @@ def draws(
 ) -> Html:
     """Draws shaped (..., 2), over the outline of the `board` or crosses at `marks`.
 
-    With no `extent` the picture frames them all. `labels` name the axes, as a table's columns do.
+    With no `extent` the picture frames all but the rarest 0.2% on each side. `labels` name the
+    axes, as a table's columns do. `method` is any name, and sets the colour. The title and the
+    note are on the page around the figure, and not in it.
     """
     points, crosses = _rows(x), np.zeros((0, 2)) if marks is None else _rows(marks)
     if extent is None:
@@ -110,7 +112,8 @@ def draws(
     else:
         box = _box(extent)
     points = points[:: -(-len(points) // MAX_DOTS)]
-    figure, axes = _square(box, labels or tables.columns_of_draws(x) or X, board=board, large=large)
+    labels = (tables.columns_of_draws(x) or X) if labels is None else labels
+    figure, axes = _square(box, labels, board=board, large=large)
     axes.plot(*points.T, ".", color=colour(method), markersize=2.2, markeredgewidth=0, alpha=0.7)
     if marks is not None:
         axes.plot(*crosses.T, "+", color=INK, markersize=10)

@@ -1,6 +1,7 @@
 """The corner plot: each entry's histogram on the diagonal, and each pair of entries below it."""
 
 import itertools
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ MOST_TITLED = 3  # groups
 MAX_DOTS = 4000
 GRID = 96  # cells along each side, on which a pair's density is smoothed
 FONT_SIZE, TITLE_LINE = 9, 16  # points
+LONG_TITLE, LONG_LABEL = 32, 16  # characters, past which one is shrunk or takes two lines
 CHARACTER = 0.07  # inches across a digit of a tick's label
 SMOOTHING = 1.25  # times Scott's rule, which leaves a 95% contour ragged
 
@@ -70,7 +72,7 @@ def draw(
             else:
                 _pair(axes, group.draws[:, [across, down]], (x.scale, y.scale), group)
         if across == down:
-            _title(axes, [(group.draws[:, across], group) for group in groups], ink)
+            _title(axes, [(group.draws[:, across], group) for group in groups], x.scale, ink)
             axes.set(ylim=(0, 1.08), yticks=[])
             axes.spines["left"].set_visible(False)
         else:
@@ -94,11 +96,13 @@ def _margins(figure: Figure, title_lines: int, beside: float) -> dict[str, float
 
     left = longest(label for axes in figure.axes for label in axes.get_yticklabels())
     below = longest(label for axes in figure.axes for label in axes.get_xticklabels())
+    label_lines = 1 + max(axes.get_xlabel().count("\n") for axes in figure.axes)
+    label = 0.3 + label_lines * 1.3 * (FONT_SIZE + 1) / 72
     width, height = figure.get_size_inches()
     return {
-        "left": (0.45 + left) / width,
+        "left": (label + left) / width,
         "right": 1 - (0.15 + beside) / width,
-        "bottom": (0.5 + below / np.sqrt(2)) / height,
+        "bottom": (label + below) / height,
         "top": 1 - (0.1 + title_lines * TITLE_LINE / 72) / height,
     }
 
@@ -201,17 +205,25 @@ def smoothed(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np
     return x, y + slope * (x - across.mean()), np.pad(density, 1, mode="edge"), levels
 
 
-def _title(axes: Axes, groups: Sequence[tuple[np.ndarray, Group]], ink: str) -> None:
+def _title(axes: Axes, groups: Sequence[tuple[np.ndarray, Group]], scale: Scale, ink: str) -> None:
     """The median and the central 68% interval: one line for each of the first few groups."""
     titled = [(values, group) for values, group in groups[:MOST_TITLED] if group.is_one_mode]
     for line, (values, group) in enumerate(reversed(titled)):
-        text, colour = _interval(values), group.colour if len(groups) > 1 else ink
+        text = _likeliest(values) if scale.is_discrete else _interval(values)
+        colour = group.colour if len(groups) > 1 else ink
+        size = FONT_SIZE * min(1, LONG_TITLE / len(text)) ** 1.3
         height = 6 + TITLE_LINE * line  # in points above the panel
         if group is groups[0][1]:
-            axes.set_title(text, color=colour, fontsize=FONT_SIZE, pad=height, y=1)
+            axes.set_title(text, color=colour, fontsize=size, pad=height, y=1)
         else:
             added = axes.annotate(text, (0.5, 1), (0, height), "axes fraction", "offset points")
-            added.set(color=colour, fontsize=FONT_SIZE, horizontalalignment="center")
+            added.set(color=colour, fontsize=size, horizontalalignment="center")
+
+
+def _likeliest(values: np.ndarray) -> str:
+    """A discrete entry's commonest value, and its probability."""
+    distinct, counts = np.unique(values, return_counts=True)
+    return f"{distinct[counts.argmax()]:.0f} ({counts.max() / len(values):.0%})"
 
 
 def _interval(values: np.ndarray) -> str:
@@ -222,8 +234,6 @@ def _interval(values: np.ndarray) -> str:
     if is_constant(values) or not errors:
         return f"{median:.6g}"
     size = max(abs(median), min(errors))
-    if size < 1e4 and (values == values.round()).all():
-        return f"${median:.0f}^{{+{high - median:.0f}}}_{{-{median - low:.0f}}}$"
     power = int(np.floor(np.log10(size))) if size < 1e-3 or min(errors) >= 1e4 else 0
     numbers = np.array([median, high - median, median - low]) / 10.0**power
     centre, above, below = (with_error_digits(n, min(errors) / 10.0**power, 2) for n in numbers)
@@ -244,10 +254,16 @@ def _label(axes: Axes, below: Column | None, left: Column | None, ink: str) -> N
     axes.spines[:].set_color(ink)
     axes.tick_params(which="both", colors=ink, labelsize=FONT_SIZE - 1)
     axes.tick_params(labelbottom=below is not None, labelleft=left is not None)
-    for tick_label in axes.get_xticklabels() if below else ():
-        tick_label.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
+    if below is not None and len(below.scale.pieces) > 1:  # whose many ticks lie close together
+        axes.tick_params(axis="x", labelrotation=90)
+    elif below is not None:
+        for tick_label in axes.get_xticklabels():
+            tick_label.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
     for axis, column in ((axes.xaxis, below), (axes.yaxis, left)):
         if column is not None:
+            label = column.label
+            if len(label) > LONG_LABEL and "$" not in label:
+                label = textwrap.fill(label.replace("[", " [", 1), LONG_LABEL + 2)
             axis.set_label_text(
-                column.label, color=ink, fontsize=FONT_SIZE + 1, parse_math=column.is_formula
+                label, color=ink, fontsize=FONT_SIZE + 1, parse_math=column.is_formula
             )

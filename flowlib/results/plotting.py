@@ -69,7 +69,8 @@ def figure_of(
             truth -= circle[1] * np.round((truth - (values.min() + values.max()) / 2) / circle[1])
         marks = [] if truth is None else [truth]
         if entry in logarithmic and np.nanmin([*marks, np.nanmin(values)]) <= 0:
-            raise ValueError(f"log names {entry.name}, which has values that are not positive.")
+            what = "some of whose draws are" if np.nanmin(values) <= 0 else "whose true value is"
+            raise ValueError(f"log names {entry.name}, {what} not positive.")
         scale = Scale.of([values[own] for own in members], marks, log=entry in logarithmic)
         columns.append(Column(naming.label(entry), scale, truth, naming.is_renamed(entry)))
 

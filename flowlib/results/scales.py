@@ -89,7 +89,7 @@ class Scale:
             set_scale("function", functions=(self._position, self._value))
             for before, after in ends[1:-1].reshape(-1, 2):
                 shade(before, after, color=ink, alpha=0.15, linewidth=0, zorder=0)
-            ticks = [_ticks(low, high, len(self.pieces)) for low, high in ends.reshape(-1, 2)]
+            ticks = [_ticks(low, high) for low, high in ends.reshape(-1, 2)]
             axis.set_ticks(np.concatenate(ticks), [text for own in ticks for text in _written(own)])
         elif self.is_log:
             set_scale("log")
@@ -151,11 +151,13 @@ def _apart(spans: list[Span], points: list[Span]) -> list[Span]:
     return pieces
 
 
-def _ticks(low: float, high: float, pieces: int) -> np.ndarray:
-    """Round numbers within one piece: two, or one where there are too many pieces for more."""
-    room = (high - low) / 10
+def _ticks(low: float, high: float) -> np.ndarray:
+    """Two round numbers within one piece, clear of each other and of the next piece's."""
+    room = (high - low) / 7
     found = _round_numbers(low + room, high - room, least=2)
-    return found[[0, -1]] if pieces <= 3 else found[[len(found) // 2]]
+    if found[-1] - found[0] < 2.5 * room:
+        found = _round_numbers(low + room, high - room, least=3)
+    return found[[0, -1]]
 
 
 def _written(ticks: np.ndarray) -> list[str]:

@@ -16,7 +16,7 @@ from flowlib.runtime import compute
 LEAST_DRAWS = 8  # in a chain, for any diagnostic
 # An entry that varies by less than this share of itself is constant: in float64, and in float32.
 ROUNDING, NARROW_ROUNDING = 1e-13, 5e-7
-CANCELLED, CANCELLED_BITS = 1e-5, 10  # see `is_constant`
+CANCELLED, CANCELLED_BITS = 1e-5, 12  # see `is_constant`
 QUANTILES = (0.05, 0.5, 0.95)
 NUMBERS_AT_ONCE = 250_000
 
@@ -33,16 +33,17 @@ def is_constant(draws: np.ndarray) -> np.ndarray:
     """Which entries of draws shaped (draw, ...) differ by no more than rounding errors.
 
     The diagonal of L Lᵀ is such an entry, and so is a sum that is constrained to zero. That sum is
-    told from a quantity in tiny units by its digits. What is left when numbers cancel is a small
-    multiple of their last bit, where a real quantity has all of its bits.
+    told from a quantity in tiny units by its digits. What is left when numbers cancel has only a
+    few significant bits, where a real quantity has all of them.
     """
     low, high, some = draws.min(0).astype(float), draws.max(0).astype(float), draws[:64]
     with np.errstate(all="ignore"):
         size = np.maximum(np.abs(low), np.abs(high))
         is_narrow = (some == some.astype(np.float32)).all(0) & (high - low < 1)
         is_level = high - low <= np.where(is_narrow, NARROW_ROUNDING, ROUNDING) * size
-        in_last_bits = np.ldexp(some.astype(float), CANCELLED_BITS - np.frexp(size)[1])
-        is_cancelled = (size < CANCELLED) & (in_last_bits == in_last_bits.round()).all(0)
+        digits = np.frexp(some.astype(float))[0] * 2**CANCELLED_BITS
+        has_few_bits = (digits == digits.round()) & (digits != 0)
+        is_cancelled = (size < CANCELLED) & (2 * has_few_bits.sum(0) > (digits != 0).sum(0))
     return (low == high) | ((is_level | is_cancelled) & np.isfinite(size))
 
 

@@ -78,7 +78,8 @@ def site_table(
                 continue
             r_hat, bulk, tail = (values.ravel()[len(shown) :] for values in checks)
             worst = _checks(np.fmax.reduce(r_hat), np.fmin.reduce(bulk), np.fmin.reduce(tail))
-            table.append((f"{site}: worst of {left} more", *[""] * 4, *worst))
+            rest = f"worst of {left} more" if worst[0] else f"{left} more, all constant"
+            table.append((f"{site}: {rest}", *[""] * 4, *worst))
     return table
 
 

@@ -118,7 +118,8 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
                 "No draw of the flow has a finite weight. Check that the flow was fitted to this "
                 "target, in its unconstrained coordinates."
             )
-        # Masked labels scale the whole density, which would show in the evidence.
+        # Padded labels scale the whole density, which would show in the evidence. Where that is no
+        # constant, the evidence is the integral of the density as NumPyro has it.
         log_weights -= np.nan_to_num(mistakes.log_surplus(target.posterior, x[np.isfinite(log_p)]))
     model = None if target.posterior is None else target
     seed = int(checks.generator(key).integers(2**32))

@@ -59,21 +59,26 @@ def distorted_parameter(
 
     A network learns the posterior under whatever distribution θ was drawn from. Only the part of
     that distribution near the posterior matters, so runs of a prior that has been cut down to
-    there are as good as any. In a window about the posterior, each parameter is compared with the
-    prior's draws. If they differ by more than chance, the posterior is reweighted by the ratio of
-    two normals fitted to them, to see whether the difference matters.
+    there are as good as any. In a window about the posterior, θ is compared with the prior's draws
+    along each parameter, and along each of the posterior's principal axes. If they differ by more
+    than chance, the posterior is reweighted by the ratio of two normals fitted to them, to see
+    whether the difference matters.
     """
     from scipy.stats import ks_2samp, norm  # slow to import
 
     dim = theta.shape[1]
     centre, spread = posterior_draws.mean(0), posterior_draws.std(0)
-    for index in range(dim):
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.corrcoef(posterior_draws.T)))
+    directions = np.concatenate([np.eye(dim), (axes / np.sqrt(variances.clip(1e-12))).T])
+    for direction in directions:
+        index = int(np.abs(direction).argmax())
         standard = [
-            (rows[:, index] - centre[index]) / spread[index]
-            for rows in (theta, prior_draws, posterior_draws)
+            (rows - centre) / spread @ direction for rows in (theta, prior_draws, posterior_draws)
         ]
         used, prior, posterior = (values[np.abs(values) < WINDOW] for values in standard)
-        if min(len(used), len(prior)) < 3 or ks_2samp(used, prior).pvalue > FALSE_ALARMS / dim:
+        if min(len(used), len(prior)) < 3:
+            continue
+        if ks_2samp(used, prior).pvalue > FALSE_ALARMS / len(directions):
             continue
         if not used.std():  # all at one value
             return index

@@ -97,12 +97,12 @@ class Runs:
         if label == "tree":
             return self._read_format_2(path, tree)
         if not np.array_equal(tree.get("observed"), self.observed):
-            raise _refusal(path, "this observation")
+            raise ValueError(_other(path, "this observation"))
         is_alike = np.array_equal(tree["bounds"], self.prior.bounds) and np.allclose(
             tree["log_prior"], self._log_prior(tree["theta"]), rtol=1e-5, atol=1e-5
         )
         if not is_alike:
-            raise _refusal(path, "this prior")
+            raise ValueError(_other(path, "this prior"))
         self.theta, self.rows = self._checked((tree["theta"], tree["x"]))
         if tree["plan"] == files.digest(tuple(self.plan)):
             self.inherited, self.guesses = tree["inherited"], tree["guesses"]
@@ -117,7 +117,10 @@ class Runs:
         if found is None:
             raise ValueError(f"checkpoint {path} is not one of fit_sequential. Give another path.")
         if tree["run"] != files.digest(("", (seed, prior_draws, self.observed, *sizes))):
-            raise _refusal(path, "this key, prior and observation, and these options")
+            raise ValueError(
+                f"{_other(path, 'these same arguments')} If the prior and the observation are "
+                "the same, keep its runs by passing simulations=flowlib.load(old_path)."
+            )
         self.theta, self.rows = found
         self.guesses = [step for step in tree["arrays"] if not np.ndim(step[1])]
 
@@ -127,7 +130,7 @@ class Runs:
     def _checked(self, given: object) -> tuple[np.ndarray, np.ndarray]:
         """A user's θ and x, as two matrices."""
         if not isinstance(given, tuple | list) or len(given) != 2:
-            raise TypeError("simulations must be a pair (theta, x), with one row for each run.")
+            raise TypeError("simulations must be a pair (theta, x), such as fit.simulations.")
         theta = np.asarray(checks.finite("theta in simulations", given[0]), float)
         theta = theta[:, None] if theta.ndim == 1 and self.prior.dim == 1 else theta
         if theta.ndim != 2 or theta.shape[1] != self.prior.dim:
@@ -158,8 +161,5 @@ def in_format_2(tree: Any) -> Simulations | None:
     return Simulations(*map(np.concatenate, zip(*batches, strict=True))) if batches else None
 
 
-def _refusal(path: Path, what: str) -> ValueError:
-    return ValueError(
-        f"checkpoint {path} was not written by a run with {what}. Give another path. If its runs "
-        "are of this simulator, pass them too: simulations=flowlib.load(old_path)."
-    )
+def _other(path: Path, what: str) -> str:
+    return f"checkpoint {path} was not written by a run with {what}. Give another path."

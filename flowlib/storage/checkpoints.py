@@ -67,11 +67,13 @@ class Checkpoint:
         """
         if self.path.exists():
             try:
-                saved = files.load_tree(self.path).tree
+                saved = files.load_tree(self.path, ("tree", "simulations")).tree
             except (files.FileFormatError, IsADirectoryError):
                 raise self._refusal() from None
             match saved:
                 case {"run": str(), "arrays": []}:
+                    pass
+                case {"plan": str(), "theta": theta} if not len(theta):  # one of fit_sequential
                     pass
                 case {"run": self.identity, "arrays": list(arrays)}:
                     return arrays

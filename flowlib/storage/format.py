@@ -89,12 +89,13 @@ def load_tree(
 
 
 def written_by(path: str | os.PathLike[str]) -> str | None:
-    """The `code` of a checkpoint, which is empty if it names none. None for any other file."""
+    """The `code` of a checkpoint, or its format if that is an earlier one. Otherwise None."""
     try:
         metadata, _ = _read(Path(path))
     except (FileFormatError, OSError):
         return None
-    return metadata.get("code", "") if "tree" in metadata else None
+    earlier = metadata["flowlib"] if int(metadata["flowlib"]) < FORMAT else None
+    return metadata.get("code", earlier) if "tree" in metadata else None
 
 
 @contextlib.contextmanager

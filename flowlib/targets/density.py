@@ -44,17 +44,13 @@ class Density(eqx.Module):
     @staticmethod
     def of(function: Callable[..., Any], dim: int, args: Sequence[Any]) -> "Density":
         """A user's log density, once it is seen to give a scalar."""
-
-        def one_point() -> jax.ShapeDtypeStruct:
-            return shape_of([dim])
-
         leaves = jax.tree.map(_as_leaf, _keeping_order(tuple(args)), is_leaf=is_number_list)
         try:
-            narrow, wide = _trace(function, one_point, leaves)
+            programs = _trace(function, dim, leaves)
         except Exception as error:
             where = f"on a point of shape ({dim},)"
             raise ValueError(explain("log_density", error, where)) from error
-        out = in_use((narrow, wide)).code.results["total"]
+        out = in_use(programs).code.results["total"]
         if getattr(out, "shape", None) != ():
             got = f"shape {out.shape}" if hasattr(out, "shape") else type(out).__name__
             raise ValueError(
@@ -62,18 +58,12 @@ class Density(eqx.Module):
             )
         if not jnp.issubdtype(out.dtype, jnp.floating):
             raise ValueError(f"log_density must return a real float; got {out.dtype}.")
-        if narrow and wide and wide.code.results["total"].dtype != np.float64:
-            wide = None  # the function fixes float32 somewhere
-        return Density(function, leaves, (narrow, wide), np.int32(guards.MAX_TURNS))
+        return Density(function, leaves, programs, np.int32(guards.MAX_TURNS))
 
     def with_sampler(self, sampler: Callable[..., Array], dim: int) -> "Density":
         """A user's `sampler(key, *args)` on this density's arguments, as a function of a key."""
-
-        def one_key() -> jax.ShapeDtypeStruct:
-            return jax.eval_shape(jax.random.key, 0)
-
         try:
-            programs = _trace(sampler, one_key, self.args)
+            programs = _trace(sampler, None, self.args)
         except Exception as error:
             raise ValueError(explain("sampler", error, "on a key")) from error
         if (shape := getattr(in_use(programs).code.results["total"], "shape", None)) != (dim,):
@@ -96,6 +86,23 @@ class Density(eqx.Module):
             return self.function(x, *self.arguments())
         return run(self.programs, "total", x, self.args)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trace cannot be pickled, so the process that receives the function traces it again."""
+        if self.programs is None:
+            return Density, (self.function, self.args, None, self.max_turns)
+        traced = in_use(self.programs)
+        shape = traced.code.jaxpr.invars[0].aval.shape
+        dim = shape[0] if shape else None
+        if in_use(_trace(self.function, dim, self.args)).fingerprint() != traced.fingerprint():
+            raise ValueError(
+                "This target cannot be pickled, because something that its function reads has "
+                "changed since it was made. Make it again, or pass its data in args."
+            )
+        return _traced_again, (self.function, dim, self.args, self.max_turns)
+
+    def __deepcopy__(self, memo: object) -> "Density":
+        return self
+
     def arguments(self) -> tuple[Any, ...]:
         """The arguments that follow the point."""
         return jax.tree.map(
@@ -105,10 +112,17 @@ class Density(eqx.Module):
         )
 
 
-def _trace(
-    function: Callable[..., Any], first: Callable[[], jax.ShapeDtypeStruct], args: tuple[Any, ...]
-) -> Programs:
-    """`function(first, *args)` in each precision in which it can be traced: at least one."""
+def _traced_again(
+    function: Callable[..., Any], dim: int | None, args: tuple[Any, ...], max_turns: Any
+) -> Density:
+    return Density(function, args, _trace(function, dim, args), max_turns)
+
+
+def _trace(function: Callable[..., Any], dim: int | None, args: tuple[Any, ...]) -> Programs:
+    """The function in each precision in which it can be traced: at least one.
+
+    Its first argument is a point of this dimension, or with no dimension a key.
+    """
 
     def call(first: Array, args: tuple[Any, ...]) -> dict[str, Any]:
         return {"total": Density(function, args).unguarded(first)}
@@ -118,11 +132,17 @@ def _trace(
     for wide in (True, False):
         with jax.enable_x64(wide):
             shapes = jax.tree.map(lambda leaf: shape_of(leaf.shape, leaf.dtype), args)
+            first = jax.eval_shape(jax.random.key, 0) if dim is None else shape_of([dim])
             try:
-                programs[wide] = Program(call, first(), shapes)
+                programs[wide] = Program(call, first, shapes)
             except Exception:
                 if not wide and not programs:
                     raise
+    if (
+        len(programs) == 2
+        and getattr(programs[True].code.results["total"], "dtype", 0) == "float32"
+    ):
+        del programs[True]  # the function fixes float32 somewhere
     return programs.get(False), programs.get(True)
 
 

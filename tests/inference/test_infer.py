@@ -127,7 +127,7 @@ def test_more_modes_than_the_flow_can_hold_is_a_problem(key):
 
 
 def test_a_model_that_is_nowhere_finite_names_the_site(key):
-    with pytest.raises(ValueError, match=r"not finite at any point.*site 'y'"):
+    with pytest.raises(ValueError, match=r"not finite at any point.*Site 'y'"):
         flowlib.infer(key, examples.conjugate, (np.array([1.0, np.nan, 0, 0]),), **QUIET)
 
 

@@ -101,7 +101,7 @@ def test_density_sites_likelihood_prediction_and_charts(x64, latents, container,
     np.testing.assert_allclose(found["deterministic"]["mean"], mean)
 
     draws = {name: np.stack([value] * 400) for name, value in found["latents"].items()}
-    replicates = prediction.predict(rng, posterior.model, posterior.model, draws)["y"]
+    replicates = prediction.from_posterior(rng, posterior, posterior.model, draws)["y"]
     np.testing.assert_allclose(replicates.mean(0), mean, atol=5 * 0.5 / 20)
 
     # In any other coordinates, the density differs by the Jacobian of the change, and no more.

@@ -200,3 +200,16 @@ def test_there_is_no_evidence_where_the_labels_priors_do_not_sum_to_one():
         numpyro.sample("y", dist.Normal(label), obs=1.0)
 
     assert infer(model).log_evidence is None
+
+
+def test_a_masked_label_whose_prior_is_a_factor_is_not_taken_for_padding():
+    def model():
+        sample("spare", dist.Normal())
+        with plate("row", 4):
+            label = sample("label", dist.Bernoulli(0.3).mask(False))
+            numpyro.factor("prior", dist.Bernoulli(0.3).log_prob(label))
+
+    result = infer(model)
+    assert result.log_evidence is None
+    weighted = flowlib.importance_sample(KEY, result.target, result.flow, 4000)
+    assert weighted.log_evidence == approx(0, abs=0.03)

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpyro import handlers, plate, sample
-from numpyro.contrib.control_flow import scan
+from numpyro.contrib.control_flow import cond, scan
 from pytest import approx
 
 import flowlib
@@ -305,3 +305,114 @@ def test_replicates_in_a_scan_within_a_scope(scoped):
 
     logs = np.log(fitted(model, np.full(3, 2.7)).predict(KEY)["a/y"]).reshape(-1, 3)
     assert np.cov(logs.T) == approx(0.25 * np.eye(3), abs=0.03)
+
+
+@pytest.mark.parametrize("inner", ["cond", "scan"])
+def test_replicates_have_their_own_noise_in_control_flow_within_a_scan(inner):
+    def model(y):
+        level = sample("level", dist.Normal(1, 0.01))
+
+        def observe(seen):
+            return sample("y", dist.Normal(level, 1), obs=seen)
+
+        def step(carry, row):
+            if inner == "cond":
+                cond(row[0] > 0, observe, observe, row[0])
+            else:
+                scan(lambda _, seen: (0.0, observe(seen)), 0.0, row)
+            return carry, None
+
+        scan(step, 0.0, y)
+
+    y = np.ones((3, 2))
+    for draws in (
+        fitted(model, y).predict(KEY),
+        flowlib.prior_predictive(KEY, model, (y,), None, 2000),
+    ):
+        rows = draws["y"].reshape(2000, -1)
+        assert np.cov(rows.T) == approx(np.eye(rows.shape[1]), abs=0.12)
+
+
+def test_zeros_among_the_new_arguments_neither_hide_a_constraint_nor_make_one():
+    def model(table, groups, constrained):
+        with plate("group", groups):
+            effect = sample("effect", dist.Normal())
+        if constrained:
+            sample("tie", dist.Normal(effect.sum(), 0.1), obs=0.0)
+        sample("y", dist.Normal(effect[table["g"].to_numpy()]), obs=table["y"].to_numpy())
+
+    old, new = pd.DataFrame({"g": [0, 1], "y": [1.0, -1]}), pd.DataFrame({"g": [2], "y": 0.0})
+    y = fitted(model, old, 2, False).predict(KEY, (new, 3, False))["y"]
+    assert y.var() == approx(2, abs=0.2)
+    with pytest.raises(flowlib.ModelError, match="'tie' adds a term"):
+        fitted(model, old, 2, True).predict(KEY, (new, 3, True))
+
+
+NUMBERINGS = {
+    "categories": (
+        lambda names: pd.Series(names, dtype="category"),
+        lambda g: g.cat.codes.to_numpy(),
+    ),
+    "unique": (np.array, lambda g: np.unique(g, return_inverse=True)[1]),
+    "unique ids": (
+        lambda names: np.array([ord(n) for n in names]),
+        lambda g: np.unique(g, return_inverse=True)[1],
+    ),
+    "factorize": (
+        lambda names: pd.DataFrame({"g": names}),
+        lambda data: pd.factorize(data["g"])[0],
+    ),
+}
+
+
+@pytest.mark.parametrize("form", NUMBERINGS)
+def test_groups_that_the_model_would_number_differently_are_refused(form):
+    given, codes_of = NUMBERINGS[form]
+    result = fitted(by_group(codes_of), given(list("bcd")), np.array([-5.0, 0, 5]))
+    for names in ("d", "abc", "xyz"):
+        with pytest.raises(flowlib.ModelError, match=r"numbers the groups in data.*gets the code"):
+            result.predict(KEY, (given(list(names)),))
+    assert mean(result.predict(KEY, (given(list("bcb")),))["y"]) == approx([-5, 0, -5], abs=0.02)
+    if form != "factorize":
+        assert mean(result.predict(KEY, (given(list("dbc")),))["y"]) == approx([5, -5, 0], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("given", "codes_of", "expected"),
+    [
+        (pd.Series, lambda g: g.map({"b": 0, "c": 1, "d": 2}).to_numpy(), 5),
+        (
+            lambda names: categories(["bcd".index(n) for n in names]),
+            lambda g: g.cat.codes.to_numpy(),
+            5,
+        ),
+        (np.array, lambda g: np.arange(len(g)), -5),
+    ],
+    ids=["looked up by name", "the fitted categories", "only counted"],
+)
+def test_a_single_group_is_predicted_where_its_code_cannot_change(given, codes_of, expected):
+    result = fitted(by_group(codes_of), given(list("bcd")), np.array([-5.0, 0, 5]))
+    assert result.predict(KEY, (given(["d"]),))["y"].mean() == approx(expected, abs=0.02)
+
+
+def test_a_latent_that_follows_an_input_is_not_kept_when_that_input_changes():
+    def model(size, shift, y=None):
+        slope = sample("slope", dist.Normal(0, 10 / size.std()))
+        with plate("group", 3):
+            effect = sample("effect", dist.Normal(slope * size, 0.3))
+            sample("y", dist.Normal(effect + shift, 0.1), obs=y)
+
+    size = np.array([1.0, 2, 3])
+    result = fitted(model, size, np.zeros(3), 2 * size)
+    assert mean(result.predict(KEY, (size, np.ones(3)))["y"]) == approx(2 * size + 1, abs=0.05)
+    with pytest.raises(flowlib.ModelError, match="'effect' depends on size"):
+        result.predict(KEY, (-size, np.zeros(3)))
+
+
+def test_fewer_rows_get_fresh_labels():
+    def model(rows, y=None):
+        gap = sample("gap", dist.Normal(10, 0.01))
+        with plate("row", rows):
+            sample("y", dist.Normal(gap * sample("label", dist.Bernoulli(0.5))), obs=y)
+
+    assert mean(fitted(model, 3, np.zeros(3)).predict(KEY, (2,))["y"]) == approx(5, abs=0.4)

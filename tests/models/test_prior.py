@@ -57,11 +57,23 @@ def test_discrete_and_deterministic_sites_and_imputed_rows():
     assert (draws["y"] - draws["twice"][:, None]).std(0) == approx(1, abs=0.08)
 
 
+def test_later_sites_follow_the_draw_that_is_returned_for_an_imputed_row():
+    def model(x, seen):
+        with plate("row", 2):
+            x = sample("x", dist.Normal(), obs=x, obs_mask=seen)
+            sample("y", dist.Normal(x, 0.01))
+
+    draws = flowlib.prior_predictive(KEY, model, (np.ones(2), np.array([True, False])))
+    assert draws["y"] == approx(draws["x"], abs=0.06)
+    assert draws["x"].std(0) == approx(1, abs=0.08)
+
+
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
         (lambda x: numpyro.factor("tie", -(x**2)), "'tie' adds a term"),
         (lambda x: sample("tie", dist.Normal(), obs=x - 1), "'tie' adds a term"),
+        (lambda x: sample("tie", dist.Normal(x, 0.1), obs=0.0), "'tie' adds a term"),
         (lambda x: sample("z", dist.ImproperUniform(dist.constraints.real, (), ())), "improper"),
         (lambda x: sample("z", dist.Normal().mask(False)), "masked out"),
         (handlers.scale(lambda x: sample("z", dist.Normal()), 2.0), "scaled"),

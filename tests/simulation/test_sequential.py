@@ -204,3 +204,10 @@ def test_a_cut_prior_keeps_its_shape_within_the_region():
     assert 0.7 < drawn.min() < 1.02 and 2.95 < drawn.max() < 3.3
     exact = stats.truncexpon(2, loc=1)
     assert stats.kstest(drawn[(drawn > 1) & (drawn < 3)], exact.cdf).pvalue > 1e-3
+
+
+def test_runs_that_differ_from_the_prior_only_in_their_correlation_are_doubted():
+    rng = np.random.default_rng(0)
+    theta = rng.multivariate_normal([0, 0], [[1, 0.95], [0.95, 1]], 600)
+    learned = rng.multivariate_normal([0, 0], [[0.3, 0.26], [0.26, 0.3]], 4000)
+    assert diagnosis.distorted_parameter(theta, rng.normal(size=(4000, 2)), learned) is not None

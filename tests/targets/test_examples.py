@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -73,6 +76,8 @@ def test_a_target_keeps_the_data_that_it_was_made_with(key):
         made.append(flowlib.Target(problem.log_density, 1, sampler=problem.draw))
         made[-1].log_density([0.0])  # which compiles it
     problem.centre[0] = 100.0
+    with pytest.raises(ValueError, match="has changed since it was made"):
+        pickle.dumps(made[0])
     for target, centre in zip(made, (0, 5, 9, -3), strict=True):
         assert target.log_density(np.full((3, 1), centre + 1.0)) == pytest.approx(-0.5)
         assert target.sample(key, 4000).mean() == pytest.approx(centre, abs=0.06)
@@ -81,3 +86,13 @@ def test_a_target_keeps_the_data_that_it_was_made_with(key):
 def test_exact_draws_take_a_key_of_any_generator():
     draws = targets.funnel(2).sample(jax.random.key(0, impl="rbg"), 4000)
     assert draws[:, 0].std() == pytest.approx(3, abs=0.12)
+
+
+@pytest.mark.parametrize("passed", [copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))])
+def test_a_plain_target_can_go_to_another_process(passed, key):
+    for target in (
+        targets.funnel(2),
+        flowlib.pullback(PLANE["mixture"][0], flows.Affine([1, 2], 3)),
+    ):
+        assert passed(target).log_density([1.0, 2.0]) == target.log_density([1.0, 2.0])
+        np.testing.assert_array_equal(passed(target).sample(key, 2), target.sample(key, 2))

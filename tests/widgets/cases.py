@@ -52,7 +52,7 @@ def result(target):
     draws = SHIFT + SCALE * np.random.default_rng(0).standard_normal((2, 1000, 3))
     diverging = np.arange(2000).reshape(2, 1000) % 700 == 1
     described = target or flowlib.Target(lambda x: -x @ x, 3)
-    empty = flowlib.Result.empty(np.random.default_rng(0), "nuts", described, None, 2, 0, None, ())
+    empty = flowlib.Result.empty(np.random.default_rng(0), "nuts", described, None, 2, 0, ())
     return empty.lengthened(draws, {"diverging": diverging})
 
 
