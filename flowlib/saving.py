@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from flowlib.flows import base
-from flowlib.flows.parts import Part
+from flowlib.flows.modules import Module, ModuleField
+from flowlib.flows.parts import Part, parts_of
 from flowlib.results import format_2, stored
 from flowlib.results.result import Result
 from flowlib.runtime import checks
@@ -47,7 +48,11 @@ def save(
 
 
 def load(
-    path: str | os.PathLike[str], embedding: Any = None, *, target: Target | None = None
+    path: str | os.PathLike[str],
+    embedding: Any = None,
+    *,
+    field: Module | None = None,
+    target: Target | None = None,
 ) -> Any:
     """Read what `save` wrote, or the simulations in a checkpoint of `fit_sequential`.
 
@@ -57,6 +62,7 @@ def load(
         path: The file.
         embedding: The user's own Flax network, for a conditional flow that was fitted with one.
             The file holds its weights but not its code.
+        field: Likewise, the user's own module that is the field of a continuous flow.
         target: The model of a result, which it needs to `extend` or `predict`. Another model, or
             other data, is refused.
     """
@@ -68,6 +74,8 @@ def load(
         raise files.FileFormatError(f"{path} is {kind}, not a saved flow or result.")
     if target is not None and contents.label != "result":
         raise ValueError(f"{path} is {kind}, not a result. Leave target out.")
+    if contents.label in ("flow", "result"):
+        contents = contents._replace(tree=_with_field(path, contents.tree, field))
     with files.damage_reported(path, contents.label):
         found = _from_contents(contents)
     if embedding is not None or getattr(found, "needs_embedding", False):
@@ -78,6 +86,26 @@ def load(
             )
         return found.with_embedding(embedding)
     return found if target is None else found.with_target(target)
+
+
+def _with_field(path: str | os.PathLike[str], tree: Any, module: Module | None) -> Any:
+    """A file's flow or result, with the code of any field that is a module of the user's own."""
+    flow = tree.get("flow") if isinstance(tree, dict) else tree
+    if not parts_of(flow, ModuleField):
+        if module is not None:
+            raise ValueError(f"{path} holds no field of your own. Leave field out.")
+        return tree
+    if module is None:
+        raise ValueError(
+            f"The flow in {path} has a module of your own as its field, whose code a file cannot "
+            "hold. Pass that module: flowlib.load(path, field=module)."
+        )
+    whole = jax.tree.map(
+        lambda node: node.with_code(module) if isinstance(node, ModuleField) else node,
+        flow,
+        is_leaf=lambda node: isinstance(node, ModuleField),
+    )
+    return tree | {"flow": whole} if isinstance(tree, dict) else whole
 
 
 def _from_contents(contents: files.Contents) -> Any:

@@ -34,6 +34,7 @@ DEPENDENCIES = (
     "matplotlib", "numpy", "numpyro", "optax", "scipy",
 )  # fmt: skip
 MODEL_ARGUMENTS: dict[Any, str] = {infer: "model_or_target", trial: "target"}
+WATCHING = "progress_bar", "callback"  # options that watch a call, and do not change its result
 CODE = identity.of_code()  # at import: a file edited later is not the code that this process runs
 
 
@@ -63,7 +64,7 @@ class Key:
             given = bound.arguments
             own = (given[name] for name in ("key", "build", "settings", "num_seeds", "first_seed"))
             given = given | {"build": starting_flows(*own)}
-        self._add({name: value for name, value in given.items() if name != "progress_bar"})
+        self._add({name: value for name, value in given.items() if name not in WATCHING})
         self.digest = self._hash.hexdigest()
 
     def _note(self, *facts: Any) -> None:

@@ -30,6 +30,7 @@ def fit_max_likelihood(
     num_steps: int = 2500,
     batch_size: int = 256,
     learning_rate: float = 1e-2,
+    callback: loop.Callback | None = None,
     progress_bar: bool = True,
 ) -> loop.Fit:
     """Fit a flow to draws shaped (n, dim).
@@ -39,6 +40,7 @@ def fit_max_likelihood(
     kept, and training ends early once `patience` checks, 100 steps apart, bring no gain. An
     `Affine` layer is added for the units of the data, before any `Bounds`, unless the flow ends
     in one that suits. Losses are mean negative log densities in the data's own units.
+    `callback(step, flow)` is called with the flow so far, every 100 steps.
 
         flow = flowlib.fit_max_likelihood(key, draws, flows.spline(key, 2)).flow
     """
@@ -62,6 +64,9 @@ def fit_max_likelihood(
         log_prob = np.asarray(flow.log_prob(standard[held].astype(np.float32)))
         return -np.average(log_prob, weights=shares[held])
 
+    def with_units(inner: Flow) -> Flow:
+        return Chain([inner, *outer], known or names)
+
     fit = loop.train(
         checks.new_key(rng),
         _Likelihood(loop.batch("batch_size", batch_size, flow)),
@@ -72,6 +77,8 @@ def fit_max_likelihood(
         optimizer=loop.muon,
         validate=validate if len(held) else None,
         patience=checks.count("patience", patience),
+        callback=callback,
+        as_flow=with_units,
         title="Maximum likelihood",
         progress_bar=progress_bar,
     )
@@ -80,8 +87,7 @@ def fit_max_likelihood(
     scores = fit.validation_losses
     if scores is not None:
         scores = scores - np.average(log_det[held], weights=shares[held])
-    fitted = Chain([fit.flow.after_training(rng), *outer], known or names)
-    return loop.Fit(fitted, fit.losses + offset, scores)
+    return loop.Fit(with_units(fit.flow.after_training(rng)), fit.losses + offset, scores)
 
 
 class _Start(NamedTuple):

@@ -23,6 +23,8 @@ CHUNK = 100  # steps between two checks, and the most in one compiled call
 # objective(model, data, key) -> loss. It is part of the compilation's key, so it must compare
 # equal between fits: a function, or a frozen dataclass of its sizes.
 Objective = Callable[[Any, Any, Array], Array]
+# callback(step, flow) is told of the flow so far, after every `CHUNK` steps.
+Callback = Callable[[int, Any], object]
 Optimizer = Callable[[], optax.GradientTransformation]
 
 
@@ -99,6 +101,8 @@ def train(
     patience: int = 8,
     weight_decay: float = 0.0,
     checkpoint: Checkpoint | None = None,
+    callback: Callback | None = None,
+    as_flow: Callable[[Any], Any] = lambda model: model,
     title: str,
     progress_bar: bool,
 ) -> Fit:
@@ -108,8 +112,11 @@ def train(
     `validate`, the best weights are kept, which may be the starting ones, and once `patience`
     checks bring no gain the learning rate is run down early. Each step shrinks the networks'
     kernels by `weight_decay` times its learning rate. A `checkpoint` is written after every
-    chunk, and a run that finds its own goes on from there.
+    chunk, and a run that finds its own goes on from there. The `callback` is given `as_flow(model)`
+    after every chunk, and whatever it raises ends the run.
     """
+    if callback is not None and not callable(callback):
+        raise TypeError("callback must be a function, called as callback(step, flow).")
     num_steps = checks.count("num_steps", num_steps, least=len(stages), most=10_000_000)
     starts = tuple(num_steps * index // len(stages) for index in range(len(stages)))
     rates = _schedule(checks.number("learning_rate", learning_rate), num_steps, starts[-1])
@@ -149,6 +156,9 @@ def train(
             if checkpoint is not None:
                 checkpoint.write(run)
             advance(size, f"loss {np.nanmean(losses[-CHUNK:]):.4g}")
+            if callback is not None:
+                so_far = eqx.combine(compute.to_host(run.state.params), rest)
+                callback(len(run.losses), as_flow(so_far))
     fitted = eqx.combine(compute.to_host(run.best), rest)
     return Fit(fitted, run.losses, run.scores[1:] if validate else None, starts)
 

@@ -2,74 +2,158 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib.fitting import loop, paths
+from flowlib.fitting import couplings, loop, paths
 from flowlib.fitting.batches import Rows
-from flowlib.flows import Chain, ContinuousFlow, continuous
-from flowlib.flows.ode import MAX_DIM
+from flowlib.fitting.paths import ProbabilityPath
+from flowlib.flows import Chain, ContinuousFlow, Flow
+from flowlib.flows.base import check_flow
+from flowlib.flows.ode import MAX_DIM, VelocityField
 from flowlib.flows.units import standardise
 from flowlib.runtime import checks, tables
 
 EPSILON = 1e-6
-TIME_PRIOR = 1.5  # times are u^(1/(1 + this)), crowded toward t = 1, where the fine detail is
+# For independent pairs, flowlib's own field is nearly right at early times before it is trained.
+# So its times are u^(1/(1 + this)), crowded toward t = 1, where the fine detail is. With another
+# field or other pairs the start has to be learned too, and times are uniform.
+TIME_PRIOR = 1.5
 
 
 def fit_flow_matching(
     key: Array,
     samples: ArrayLike,
+    flow: Flow | None = None,
     *,
+    coupling: str = "independent",
+    noise: ArrayLike | None = None,
     hidden: Sequence[int] | None = None,
     num_steps: int = 5000,
     batch_size: int = 512,
     learning_rate: float = 3e-2,
     sigma_min: float = 1e-4,
+    callback: loop.Callback | None = None,
     progress_bar: bool = True,
 ) -> loop.Fit:
-    """Fit a continuous flow to draws shaped (n, dim), with no ODE solve during training.
+    """Fit a continuous flow to draws, with no ODE solve during training.
 
     With xₜ = t x₁ + (1 − (1 − σ_min) t) x₀, it minimises ‖v(t, xₜ) − (x₁ − (1 − σ_min) x₀)‖²
-    over draws x₁ and noise x₀ (Lipman et al. 2023, arXiv:2210.02747). `hidden` is as for
-    `flows.continuous`.
+    over draws x₁ and base points x₀ (Lipman et al. 2023, arXiv:2210.02747). The field works on
+    standardised draws, and the fitted flow ends in layers that restore their units.
 
         flow = flowlib.fit_flow_matching(key, draws).flow
+
+    Args:
+        key: A JAX key.
+        samples: The draws, shaped (n, dim).
+        flow: Where to start: a `ContinuousFlow`, whose field may be any Equinox or Flax module; or
+            the flow of an earlier fit, which keeps its units.
+        coupling: How draws and base points are paired: "independent", or "optimal" for optimal
+            transport within minibatches, which gives straighter paths.
+        noise: The base point that goes with each draw, in place of either. With a fitted flow's
+            own pairs, z and `flow.forward(z)`, this is reflow (Liu et al. 2023, arXiv:2209.03003).
+        hidden: The widths of the default network's layers, as for `flows.continuous`.
+        num_steps: Steps of the optimiser.
+        batch_size: Pairs in each step.
+        learning_rate: The highest rate, from which it falls to zero.
+        sigma_min: The deviation of the noise that is left at t = 1.
+        callback: Called as `callback(step, flow)` with the flow so far, every 100 steps.
+        progress_bar: Whether to show progress.
     """
     rng = checks.generator(key)
+    known = None if flow is None else check_flow(flow).columns
+    if names := tables.columns_of_draws(samples):
+        samples = tables.in_order("samples", samples, known)
     draws = checks.samples("samples", samples)
     if draws.shape[1] > MAX_DIM:
         raise ValueError(
             f"samples has {draws.shape[1]:,} columns, past a continuous flow's limit of {MAX_DIM}. "
             "Use fit_max_likelihood."
         )
-    standard, units, _ = standardise(draws)
-    flow = continuous(checks.new_key(rng), draws.shape[1], hidden=hidden)
-    path = paths.choose(
-        "flow_matching", EPSILON, time_prior_exponent=TIME_PRIOR, sigma_min=sigma_min
-    )
+    if not isinstance(coupling, str) or coupling not in couplings.COUPLINGS:
+        raise ValueError(f"coupling must be one of {couplings.COUPLINGS}; got {coupling!r:.40}.")
+    if noise is not None and coupling != "independent":
+        raise ValueError("noise already pairs each draw with a base point. Leave coupling out.")
+    if flow is not None and hidden is not None:
+        raise ValueError("hidden is for the default network. With flow, leave it out.")
+    is_paired = noise is not None or coupling == "optimal"
+    if flow is None:
+        weights = checks.generator(checks.new_key(rng))
+        flow = ContinuousFlow(
+            VelocityField.random(weights, draws.shape[1], hidden, straight=is_paired)
+        )
+    start, standard, units = _in_own_units(flow, draws)
+    batch_size = loop.batch("batch_size", batch_size, start)
+    exponent = TIME_PRIOR if isinstance(start.field, VelocityField) and not is_paired else 0.0
+    path = paths.choose("flow_matching", EPSILON, time_prior_exponent=exponent, sigma_min=sigma_min)
+
+    if noise is not None:
+        rows = Rows.of((standard, couplings.check_noise(noise, draws)))
+    elif coupling == "optimal":
+        wanted = checks.count("num_steps", num_steps) * batch_size
+        rows = Rows.of(couplings.optimal_pairs(rng, standard, wanted))
+    else:
+        rows = Rows.of(standard)
+
+    def with_units(inner: Flow) -> Flow:
+        return Chain([inner, *units], known or names)
+
     fit = loop.train(
         checks.new_key(rng),
-        _Matching(loop.batch("batch_size", batch_size, flow)),
-        flow,
-        [(Rows.of(standard), path)],
+        _Matching(batch_size, is_paired),
+        start,
+        [(rows, path)],
         num_steps=num_steps,
         learning_rate=learning_rate,
         optimizer=loop.muon,
+        callback=callback,
+        as_flow=with_units,
         title="Flow matching",
         progress_bar=progress_bar,
     )
-    fitted = Chain([fit.flow.after_training(rng), *units], tables.columns_of_draws(samples))
-    return dataclasses.replace(fit, flow=fitted)
+    return dataclasses.replace(fit, flow=with_units(fit.flow.after_training(rng)))
+
+
+def _in_own_units(flow: Flow, draws: np.ndarray) -> tuple[ContinuousFlow, np.ndarray, list[Flow]]:
+    """The continuous flow to train, the draws as it sees them, and the layers that follow it."""
+    check_flow(flow, draws.shape[1], of="samples")
+    start, *units = flow.layers if isinstance(flow, Chain) else [flow]
+    if not isinstance(start, ContinuousFlow):
+        raise TypeError(
+            "flow must be a ContinuousFlow, or the flow of an earlier fit_flow_matching. Build one "
+            "with flows.continuous, or fit other families with fit_max_likelihood."
+        )
+    if not np.allclose([start.times[0], start.times[-1]], [0, 1], atol=1e-3):
+        raise ValueError("flow's times must run from 0 to 1, as the paths that it learns do.")
+    if not units:
+        standard, units, _ = standardise(draws)
+        return start, standard, units
+    with jax.enable_x64(True):
+        standard = np.asarray(Chain(units).inverse(draws))
+    if not np.isfinite(standard).all():
+        raise ValueError("samples has rows outside the flow's Bounds. Widen them.")
+    return start, standard, units
 
 
 @dataclasses.dataclass(frozen=True)
 class _Matching:
     batch_size: int
+    is_paired: bool
+    """Whether each row holds a base point beside its draw."""
 
-    def __call__(self, flow: ContinuousFlow, data: tuple[Rows, Any], key: Array) -> Array:
+    def __call__(
+        self, flow: ContinuousFlow, data: tuple[Rows, ProbabilityPath], key: Array
+    ) -> Array:
         (rows, path), (first, second) = data, jax.random.split(key)
-        draws = rows.batch(first, -(-self.batch_size // 2))
-        return path.loss(lambda _, t, x: flow.field(t, x), second, draws)
+
+        def velocity(context: None, t: Array, x: Array) -> Array:
+            return flow.field(t, x)
+
+        if not self.is_paired:  # each draw is then used twice
+            return path.loss(velocity, second, rows.batch(first, -(-self.batch_size // 2)))
+        draws, noise = rows.batch(first, self.batch_size)
+        return path.error(velocity, path.times(second, self.batch_size), draws, noise)

@@ -65,22 +65,31 @@ class ProbabilityPath(Part):
         return self.to_velocity(t, theta, self.estimate(denoiser, t, theta))
 
     def loss(self, estimate: Estimator, key: Array, draws: Array, contexts: Any = None) -> Array:
-        """The weighted mean squared error on a batch of draws, which are in random order."""
-        size, (first, second) = len(draws), jax.random.split(key)
+        """The weighted mean squared error on a batch of draws, each with noise of its own."""
+        first, second = jax.random.split(key)
         noise = jax.random.normal(first, draws.shape, np.float32)
-        # One time from each of `size` equal strata.
-        u = (jnp.arange(size, dtype=np.float32) + jax.random.uniform(second, (), np.float32)) / size
+        # Each draw meets two opposite noises. Late in time, where what is regressed is mostly
+        # noise, their errors cancel.
+        once = contexts, self.times(second, len(draws)), draws
+        contexts, times, draws = jax.tree.map(lambda a: jnp.concatenate([a, a]), once)
+        return self.error(estimate, times, draws, jnp.concatenate([noise, -noise]), contexts)
 
-        def error(context: Any, t: Array, draw: Array, noise: Array) -> Array:
+    def times(self, key: Array, size: int) -> Array:
+        """One time from each of `size` equally likely strata, for draws in random order."""
+        offset = jax.random.uniform(key, (), np.float32)
+        return self.time((jnp.arange(size, dtype=np.float32) + offset) / size)
+
+    def error(
+        self, estimate: Estimator, times: Array, draws: Array, noise: Array, contexts: Any = None
+    ) -> Array:
+        """The weighted mean squared error, on the path from each row of noise to its draw."""
+
+        def one(context: Any, t: Array, draw: Array, noise: Array) -> Array:
             signal, spread = self.scales(t)
             found = estimate(context, t, signal * draw + spread * noise)
             return self.weight(t) * jnp.mean((found - self.regressand(t, draw, noise)) ** 2)
 
-        # Each draw meets two opposite noises. Late in time, where what is regressed is mostly
-        # noise, their errors cancel.
-        once = contexts, self.time(u), draws
-        contexts, times, draws = jax.tree.map(lambda a: jnp.concatenate([a, a]), once)
-        return jax.vmap(error)(contexts, times, draws, jnp.concatenate([noise, -noise])).mean()
+        return jax.vmap(one)(contexts, times, draws, noise).mean()
 
     def warp(self, u: Any) -> Any:
         """The time when a share u of a solve is done. It slows at the end, where detail forms."""

@@ -28,6 +28,7 @@ def fit_variational(
     num_steps: int = 4000,
     num_particles: int = 32,
     learning_rate: float = 5e-3,
+    callback: loop.Callback | None = None,
     progress_bar: bool = True,
 ) -> loop.Fit:
     """Fit a flow to a target by maximising the ELBO, by default an IAF.
@@ -36,6 +37,7 @@ def fit_variational(
     the reverse, so the fit can drop modes. `anneal` lists easier targets to pass through first;
     they and the target share `num_steps` equally. A flow that you pass starts where it is, so
     end it in an `Affine` layer if the target is far from a standard normal.
+    `callback(step, flow)` is called with the flow so far, every 100 steps.
 
         easier = [targets.checkerboard(s) for s in (2.0, 5.0, 10.0)]
         flow = flowlib.fit_variational(key, targets.checkerboard(20.0), anneal=easier).flow
@@ -56,6 +58,7 @@ def fit_variational(
             [stage.density for stage in [*anneal, target]],
             num_steps=num_steps,
             learning_rate=learning_rate,
+            callback=callback,
             title="Variational fit",
             progress_bar=progress_bar,
         )

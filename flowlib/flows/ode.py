@@ -18,8 +18,9 @@ from numpy.typing import ArrayLike
 
 from flowlib.flows import roots
 from flowlib.flows.base import Flow, in_own_precision, promote
+from flowlib.flows.modules import Module, ModuleField, is_plain_part
 from flowlib.flows.network import Network, check_hidden
-from flowlib.flows.parts import Part, frozen
+from flowlib.flows.parts import Part, added, frozen
 from flowlib.runtime import checks, compute
 
 MAX_DIM = 64  # each step forms a dense Jacobian
@@ -29,17 +30,24 @@ STAGES = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])  # RK4's
 FREQUENCIES = (2.0, 4.5, 10.0, 22.0)
 
 
-def continuous(key: Array, dim: int, *, hidden: Sequence[int] | None = None) -> "ContinuousFlow":
-    """An untrained continuous flow (Chen et al. 2018, arXiv:1806.07366): nearly the identity.
+def continuous(
+    key: Array, dim: int, *, hidden: Sequence[int] | None = None, field: Module | None = None
+) -> "ContinuousFlow":
+    """An untrained continuous flow (Chen et al. 2018, arXiv:1806.07366).
 
-    `hidden` defaults to four layers of max(48, 2 dim).
+    Args:
+        key: For the starting weights.
+        dim: The number of coordinates.
+        hidden: The widths of the velocity network's layers; by default four of max(48, 2 dim).
+        field: Your own Equinox or Flax module in that network's place. It is called as
+            `field(t, x)` on one point, and returns the velocity there.
     """
     rng, dim = checks.generator(key), checks.dimension(dim, most=MAX_DIM)
-    inputs = 4 + dim * (1 + 2 * len(FREQUENCIES))
-    widths = check_hidden((max(48, 2 * dim),) * 4 if hidden is None else hidden)
-    network = Network(rng, (inputs, *widths, dim), gain=0.1)
-    field = VelocityField(network, np.array(FREQUENCIES, np.float32))
-    return ContinuousFlow(field, np.linspace(0, 1, 9, dtype=np.float32))
+    if field is None:
+        return ContinuousFlow(VelocityField.random(rng, dim, hidden))
+    if hidden is not None:
+        raise ValueError("hidden is for flowlib's own network. With field, leave it out.")
+    return ContinuousFlow(ModuleField.of(field, dim, checks.key(key)))
 
 
 class VelocityField(Part):
@@ -47,10 +55,24 @@ class VelocityField(Part):
 
     The network sees x squashed, so far from the data the field is linear and nothing escapes to
     infinity. Its Fourier features are of t·x: fine detail matters only late.
+
+    A `straight` field is for paths that do not cross. On those a standard normal stands still, and
+    a point's course is set from the start, so its features are of x itself.
     """
 
     network: Network
     frequencies: Any = frozen()
+    straight: bool | None = added(static=True)
+
+    @staticmethod
+    def random(
+        rng: np.random.Generator, dim: int, hidden: Sequence[int] | None, *, straight: bool = False
+    ) -> "VelocityField":
+        """An untrained field, whose flow is nearly the identity."""
+        inputs = 4 + dim * (1 + 2 * len(FREQUENCIES))
+        widths = check_hidden((max(48, 2 * dim),) * 4 if hidden is None else hidden)
+        network = Network(rng, (inputs, *widths, dim), gain=0.1)
+        return VelocityField(network, np.array(FREQUENCIES, np.float32), straight or None)
 
     @property
     def dim(self) -> int:
@@ -58,22 +80,46 @@ class VelocityField(Part):
 
     def __call__(self, t: Array, x: Array) -> Array:
         seen = x / jnp.sqrt(1 + (x / 8) ** 2)
-        angles = (t * seen[:, None] * self.frequencies).ravel()
+        detail = 1.0 if self.straight else t
+        angles = (detail * seen[:, None] * self.frequencies).ravel()
         # A wave is as steep as its frequency, so faster waves start quieter.
-        loudness = t * jnp.tile(jnp.sqrt(self.frequencies[0] / self.frequencies), self.dim)
+        loudness = detail * jnp.tile(jnp.sqrt(self.frequencies[0] / self.frequencies), self.dim)
         times = 2 * jnp.stack([t, t**2, t**6, t**20]) - 1
         features = [times, seen, loudness * jnp.sin(angles), loudness * jnp.cos(angles)]
-        return (2 * t - 1) / (t**2 + (1 - t) ** 2) * x + self.network(jnp.concatenate(features))
+        correction = self.network(jnp.concatenate(features))
+        if self.straight:
+            return correction
+        return (2 * t - 1) / (t**2 + (1 - t) ** 2) * x + correction
 
 
 class ContinuousFlow(Flow):
     """The map that takes one RK4 step of dx/dt = field(t, x) between each pair of `times`.
 
-    `field` is any `Part` with a `dim` that is called as `field(t, x)` on one point.
+    Args:
+        field: Any Equinox or Flax module that is called as `field(t, x)` on one point. Unless it
+            is a plain `Part`, the flow holds it as `flow.field.module`.
+        times: Rising times, by default eight even steps from 0 to 1.
+        dim: The number of coordinates, for a field that has no attribute `dim`.
     """
 
     field: Any
     times: Any = frozen()
+
+    def __init__(
+        self, field: Module, times: ArrayLike | None = None, *, dim: int | None = None
+    ) -> None:
+        if not is_plain_part(field) or not hasattr(field, "dim"):
+            if (dim := getattr(field, "dim", None) if dim is None else dim) is None:
+                raise TypeError(
+                    "field has no attribute dim. Pass the number of coordinates as dim=."
+                )
+            field = ModuleField.of(field, checks.dimension(dim, most=MAX_DIM))
+        self.field = field
+        self.times = (
+            np.linspace(0, 1, 9, dtype=np.float32)
+            if times is None
+            else checks.finite("times", times)
+        )
 
     @property
     def dim(self) -> int:

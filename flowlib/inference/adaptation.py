@@ -147,7 +147,6 @@ def _with_crowd(
         now, x=np.resize(now.x, (max(len(now.x), LEAST_CROWD), now.x.shape[1]))
     )
     for index in range(settings.max_rounds):
-        evaluator.meter.expect(10 * STEPS * len(now.x) + 8 * settings.num_draws)
         now, history, record = settings.once(
             rng, _crowd_round, evaluator, found, now, history, settings.target_accept_prob
         )
@@ -226,7 +225,6 @@ def _with_chains(
         )
         best.append(now)
         rounds.append(record)
-        evaluator.meter.expect(record.tree_length * 1.2 * settings.num_draws)
         is_good = record.tree_length < SHORT_TREES or record.jump_rate > GOOD_JUMPS
         finished = record.settled and (is_good or index + 1 >= len(WINDOWS))
         if finished and index + 1 >= LEAST_WINDOWS:

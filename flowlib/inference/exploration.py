@@ -119,7 +119,6 @@ def _search(
     target, reference = evaluator.target, Reference.of(evaluator.target)
     given = guesses.read(rng, evaluator, reference, settings.init)
     effort = settings.effort(evaluator.cost, target.dim, warm=given.vouched)
-    evaluator.meter.expect(100 * effort.climbs + effort.screened + 8 * settings.num_draws)
     charts: Mapping[str, Any] = {} if target.posterior is None else target.posterior.charts
     symmetry, found = Symmetry.none(0), []
     if target.dim > MAX_TEMPERED:
@@ -173,7 +172,6 @@ def _temper(
     rng: np.random.Generator, target: Target, state: Exploration, count: int, settings: Settings
 ) -> tuple[Exploration, Cooled]:
     meter = settings.meter
-    meter.expect(300 * count + meter.expected - meter.spent)
     state = dataclasses.replace(state, reference=_over_maxima(state.reference, state.maxima))
     evaluator = state.evaluator(target, meter)
     if not state.maxima or state.maxima[0].efficiency < NORMAL:

@@ -10,13 +10,13 @@ class OutOfBudget(Exception):
 
 
 class Meter:
-    """`report(stage, spent, expected)` is told of every change."""
+    """`report(stage, spent)` is told of every change."""
 
     def __init__(
-        self, limit: float = math.inf, report: Callable[[str, int, int], None] = lambda *_: None
+        self, limit: float = math.inf, report: Callable[[str, int], None] = lambda *_: None
     ) -> None:
         self.limit, self.ceiling, self.report = limit, math.inf, report
-        self.spent, self.expected, self.doing = 0, 0, ""
+        self.spent, self.doing = 0, ""
 
     @property
     def left(self) -> float:
@@ -35,14 +35,10 @@ class Meter:
         finally:
             self.ceiling = math.inf
 
-    def expect(self, gradients: float) -> None:
-        """Revise the estimate of what the whole run will take, as this many more from now."""
-        self.expected = int(min(self.spent + gradients, self.limit))
-
     def require(self, gradients: float) -> None:
         if gradients > self.left:
             raise OutOfBudget
 
     def spend(self, gradients: int) -> None:
         self.spent += gradients
-        self.report(self.doing, self.spent, max(self.expected, self.spent))
+        self.report(self.doing, self.spent)

@@ -111,7 +111,6 @@ def sample(
             is_affordable = 2 * spent <= most_work * settings.num_draws and spent <= meter.left
             if not is_affordable or ess < HOPELESS * last_ess:
                 break
-            meter.expect(spent)
             state, drawn = draw(rng, evaluator, state, drawn, 2 * wanted, settings)
             if drawn.x.shape[1] < 2 * wanted:
                 drawn = jax.tree.map(lambda array: array[:, :wanted], drawn)
@@ -157,11 +156,10 @@ def draw(
         size = _affordable(evaluator, state, size)
         if not size and have:
             break
-        before, size = evaluator.meter.spent, max(size, 1)
+        size = max(size, 1)
         state, x, stats = settings.once(rng, _block, evaluator, state, size)
         parts.append(Drawn(x, stats))
         have += x.shape[1]
-        evaluator.meter.expect((evaluator.meter.spent - before) / x.shape[1] * (total - have))
     return state, jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=1), *parts)
 
 

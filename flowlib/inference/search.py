@@ -105,7 +105,6 @@ class Search:
             while self.several and not self._is_done(news, meter.spent - start, vouched):
                 if ran_out := meter.spent - start > self.effort.most_gradients / 2:
                     break
-                meter.expect(2 * (meter.spent - start))
                 news, waves = self._wave(2**waves), waves + 1
         except OutOfBudget:
             ran_out = out_of_budget = True

@@ -31,22 +31,31 @@ def progress(title: str, total: int, show: bool) -> Iterator[Advance]:
 
 
 @contextlib.contextmanager
-def gauge(title: str, show: bool) -> Iterator[Callable[[str, int, int], None]]:
-    """Yield `report(stage, spent, expected)`, for a run whose length in gradients is a guess."""
-    shown, shown_at, last_stage = 0, 0.0, ""
+def gauge(title: str, show: bool) -> Iterator[Callable[[str, int], None]]:
+    """Yield `report(stage, gradients)`, for a run whose length is not known until it ends."""
+    shown_at, last_stage = 0.0, ""
 
-    def report(stage: str, spent: int, expected: int) -> None:
-        nonlocal shown, shown_at, last_stage
-        if stage == last_stage and time.monotonic() < shown_at + REFRESH:
-            return
-        steps = max(0, min(99, 100 * spent // max(expected, 1)) * (expected > spent) - shown)
-        left = f", about {_rounded(expected - spent):,} to go" if expected > spent else ""
-        advance(steps, f"{stage}: {spent:,} gradients{left}")
-        shown, shown_at, last_stage = shown + steps, time.monotonic(), stage
+    def report(stage: str, gradients: int) -> None:
+        nonlocal shown_at, last_stage
+        if stage != last_stage or time.monotonic() >= shown_at + REFRESH:
+            write(f"{stage}, {gradients:,} gradients so far")
+            shown_at, last_stage = time.monotonic(), stage
 
-    with progress(title, 100, show) as advance:
+    with _status_line(title, show) as write:
         yield report
 
 
-def _rounded(count: int) -> int:
-    return round(count, 2 - len(str(count)))
+@contextlib.contextmanager
+def _status_line(title: str, show: bool) -> Iterator[Callable[[str], object]]:
+    """Yield a function that replaces the line's text."""
+    marimo = sys.modules.get("marimo")
+    if not show:
+        yield lambda text: None
+    elif marimo is not None and marimo.running_in_notebook():
+        with marimo.status.spinner(title=title, remove_on_exit=True) as spinner:
+            yield lambda text: spinner.update(subtitle=text)
+    else:
+        from tqdm.auto import tqdm
+
+        with tqdm(desc=title, bar_format="{desc} [{elapsed}]", leave=False) as line:
+            yield lambda text: line.set_description_str(f"{title}: {text}")

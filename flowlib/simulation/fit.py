@@ -60,6 +60,7 @@ def fit_posterior(
     validation_fraction: float | None = None,
     patience: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    callback: loop.Callback | None = None,
     progress_bar: bool = True,
 ) -> loop.Fit:
     """Learn q(θ | x) from prior draws θ, shaped (n, dim), and the data x simulated from each.
@@ -72,7 +73,8 @@ def fit_posterior(
     The weights that score best on held-out rows are kept, and training ends early once `patience`
     checks, 100 steps apart, bring no gain. The posterior is then widened until its 90% regions
     hold 90% of those rows. With few simulations, `num_networks` each hold out their own share.
-    If a run with a `checkpoint` file is killed, the same call resumes it.
+    If a run with a `checkpoint` file is killed, the same call resumes it. `callback(step, flow)` is
+    called every 100 steps with the posterior so far, which is not yet widened.
 
         fit = flowlib.fit_posterior(key, theta, x, bounds=(-1, 1))
         draws = fit.flow.given(x_observed).sample(key, 1000)
@@ -120,6 +122,16 @@ def fit_posterior(
     frame, standard = fit_frame(rng, draws, regressors, box, kept, as_format_1=as_format_1)
     if saved is not None:
         saved = saved.of((draws, rows, box, path, batch_size, held_out))
+
+    def as_flow(trained: training.Model, spread: float = 1, blur: float = 0) -> ConditionalFlow:
+        networks = [trained] if members == 1 else unstack(trained)
+        encoder = trained.encoder if members == 1 else Encoders(trained.encoder)
+        widened, blurred = np.array((spread, blur), np.float32)
+        trunk = Committee(stack([network.trunk for network in networks]), widened, blurred)
+        columns = tables.columns_of_draws(theta) or None
+        units = dataclasses.replace(frame, spread=widened)
+        return ConditionalFlow(path, encoder, trunk, context, units, columns)
+
     train = functools.partial(
         loop.train,
         checks.new_key(rng),
@@ -130,6 +142,8 @@ def fit_posterior(
         patience=patience,
         weight_decay=decay,
         checkpoint=saved,
+        callback=callback,
+        as_flow=as_flow,
         title=objective.replace("_", " ").capitalize(),
         progress_bar=progress_bar,
     )
@@ -147,22 +161,16 @@ def fit_posterior(
     if members == 1:
         validate = training.validator(rng, standard[held], features[held]) if held_out else None
         fit = train(training.Matching(batch_size), models[0], validate=validate)
-        models, encoder = [fit.flow], fit.flow.encoder
+        models = [fit.flow]
     else:
         # The regression's own loss would stop too soon: it punishes the overconfidence that
         # widening takes away.
         loss = training.CrossMatching(-(-batch_size // 2), members)
         fit = train(loss, stack(models), validate=widened_loss)
-        models, encoder = list(unstack(fit.flow)), Encoders(fit.flow.encoder)
+        models = list(unstack(fit.flow))
     is_widened = len(folds[0]) and not as_format_1
-    spread, blur = np.array(
-        widening.choose(unseen(models), optimism) if is_widened else (1, 0), "f"
-    )
-    trunk = Committee(stack([model.trunk for model in models]), spread, blur)
-    frame = dataclasses.replace(frame, spread=spread)
-    columns = tables.columns_of_draws(theta) or None
-    flow = ConditionalFlow(path, encoder, trunk, context, frame, columns)
-    return dataclasses.replace(fit, flow=flow)
+    spread, blur = widening.choose(unseen(models), optimism) if is_widened else (1, 0)
+    return dataclasses.replace(fit, flow=as_flow(fit.flow, spread, blur))
 
 
 def check_default_networks(dim: int, layout: Layout) -> None:

@@ -232,9 +232,8 @@ def test_a_bad_guess_is_named(init, message):
         infer(roots, Y, init=init)
 
 
-def test_progress_shows_the_stage_the_gradients_and_what_is_left(capsys):
+def test_progress_shows_the_stage_and_the_work_done_and_guesses_nothing(capsys):
     flowlib.infer(KEY, roots, (Y,))
     shown = capsys.readouterr().err
-    assert all(
-        text in shown for text in ["climbing: ", "sampling: ", " gradients, about ", " to go"]
-    )
+    assert all(text in shown for text in ["infer: climbing, ", "sampling, ", " gradients so far"])
+    assert "%" not in shown
