@@ -169,7 +169,7 @@ def test_methods_of_flows_and_targets_can_be_jitted_as_they_are():
     ("name", "dim"),
     [(n, dim) for n in FAMILIES for dim in (1, 2, 3, 6) if dim > 1 or not n.endswith("coupling")],
 )
-def test_every_method_works_when_called_from_plain_python(name, dim, key):
+def test_every_method_works_when_called_from_plain_python(name, dim, key, x64):
     """Outside `jit` flowlib compiles a method in its own way, which the tests above do not meet."""
     flow = shaken(FAMILIES[name](key, dim), 0, 0.3)
     x, log_prob = flow.sample_and_log_prob(key, 7)
@@ -192,4 +192,9 @@ def test_every_method_works_when_called_from_plain_python(name, dim, key):
         (flow.to_transform().inv(x), z),
     ]
     for found, expected in pairs:
-        np.testing.assert_allclose(found, expected, atol=1e-3, rtol=1e-3)
+        np.testing.assert_allclose(found, expected, atol=1e-6, rtol=1e-6)
+
+
+def test_a_continuous_flow_is_inverted_in_three_dimensions_in_float32(key):
+    flow, z = flows.continuous(key, 3), np.random.default_rng(0).normal(size=(7, 3))
+    np.testing.assert_allclose(flow.inverse(flow.forward(z)), z, atol=1e-4)
