@@ -128,7 +128,7 @@ def _results(
 
 def _summary(fn: dist.Distribution, draw: Array) -> Array:
     """A continuous draw follows its parameters. A discrete one may not, but its density does."""
-    if not fn.support.is_discrete and not sites.is_masked(fn):
+    if not sites.is_discrete(fn) and not sites.is_masked(fn):
         return draw.sum()
     log_prob = fn.log_prob(draw)
     is_real = jnp.expand_dims(log_prob != 0, range(-fn.event_dim, 0))  # and not masked padding

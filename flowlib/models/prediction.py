@@ -168,7 +168,9 @@ def _check_drawable(latents: Sequence[Site]) -> None:
                 "its distribution's own draws would be wrong. Give it a plain prior; or, if it is "
                 "data, pass the data."
             )
-        if site.prior in ("normalised", "other"):
+        # Of a site in a scan only the steps stacked together have been seen, and many such stacks
+        # cannot be drawn from although each step can. A step that cannot fails when it is run.
+        if site.prior in ("normalised", "other") and not site.scan:
             raise sites.no_sampler(site.name)
 
 

@@ -216,6 +216,11 @@ def layers(fn: Any) -> list[Any]:
     return [fn, *layers(fn.base_dist)] if hasattr(fn, "base_dist") else [fn]
 
 
+def is_discrete(fn: dist.Distribution) -> bool:
+    """Whether a distribution's values are whole numbers. A scan's `Levy` has lost its support."""
+    return fn.support is not None and fn.support.is_discrete
+
+
 def is_masked(fn: dist.Distribution) -> bool:
     """Whether a mask removes some of a distribution's entries from the density."""
     return any(isinstance(layer, dist.MaskedDistribution) for layer in layers(fn))
@@ -327,7 +332,7 @@ def _describe(message: Message, reversed_sites: set[str], predicting: bool) -> l
         return [site._replace(role="observed" if is_observation(message) else "factor")]
     site = site._replace(prior=_kind_of_prior(message), reweighted=_is_reweighted(message))
     if predicting:
-        return [site._replace(role="discrete" if fn.support.is_discrete else "latent")]
+        return [site._replace(role="discrete" if is_discrete(fn) else "latent")]
     if isinstance(layers(fn)[-1], dist.Delta):
         raise ModelError(f"Site {name!r} has a Delta prior. Use numpyro.deterministic.")
     if fn.support.is_discrete:

@@ -104,11 +104,15 @@ class Density(eqx.Module):
         return self
 
     def arguments(self) -> tuple[Any, ...]:
-        """The arguments that follow the point."""
+        """The arguments that follow the point. A density among them is left as it is."""
+
+        def unwrapped(node: Any) -> Any:
+            if isinstance(node, _Fixed):
+                return node.value
+            return node if isinstance(node, Density) else jnp.asarray(node)
+
         return jax.tree.map(
-            lambda a: a.value if isinstance(a, _Fixed) else jnp.asarray(a),
-            self.args,
-            is_leaf=lambda a: isinstance(a, _Fixed),
+            unwrapped, self.args, is_leaf=lambda node: isinstance(node, _Fixed | Density)
         )
 
 

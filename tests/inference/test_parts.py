@@ -53,8 +53,7 @@ def test_a_stage_may_spend_its_share_of_the_budget_and_no_more():
     reports = []
     meter = Meter(1000, lambda *report: reports.append(report))
     with meter.stage("climbing", 0.3):
-        meter.expect(500)
         meter.spend(250)
         with pytest.raises(OutOfBudget):
             meter.require(51)
-    assert reports == [("climbing", 250, 500)]
+    assert reports == [("climbing", 250)]

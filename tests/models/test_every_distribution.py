@@ -192,3 +192,5 @@ def test_replicates_follow_numpyros(name, where, result):
     ours = result.predict(KEY, (name, where, theirs[0]))["y"]
     assert ours.shape[:3] == (4, 1000, ROWS) and ours.size == theirs.size
     assert_alike(ours, theirs)
+    if where == "scan":  # and with no data, which NumPyro itself then draws
+        assert_alike(flowlib.prior_predictive(KEY, model, (name, where), None, 4000)["y"], theirs)

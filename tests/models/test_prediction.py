@@ -416,3 +416,17 @@ def test_fewer_rows_get_fresh_labels():
             sample("y", dist.Normal(gap * sample("label", dist.Bernoulli(0.5))), obs=y)
 
     assert mean(fitted(model, 3, np.zeros(3)).predict(KEY, (2,))["y"]) == approx(5, abs=0.4)
+
+
+def test_a_state_with_heavy_tails_is_forecast():
+    def model(y, future=0):
+        def step(last, _):
+            level = sample("level", dist.StudentT(5, last, 1))
+            sample("y", dist.Normal(level, 0.1))
+            return level, None
+
+        with handlers.condition(data={"y": y}):
+            scan(step, 0.0, None, length=len(y) + future)
+
+    level = fitted(model, np.ones(3)).predict(KEY, (np.ones(3), 1))["level"]
+    assert np.quantile(level[..., 3] - level[..., 2], 0.9) == approx(1.476, abs=0.15)

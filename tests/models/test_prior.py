@@ -44,6 +44,14 @@ def test_each_step_of_a_series_follows_the_draw_before_it_and_not_the_data(condi
     assert y.mean(0) == approx([1, 1.5, 1.75], abs=0.06)
 
 
+def test_an_improper_prior_in_a_scan_is_refused():
+    def step(carry, _):
+        return sample("x", dist.ImproperUniform(dist.constraints.real, (), ())), None
+
+    with pytest.raises(flowlib.ModelError, match="NotImplemented"):
+        flowlib.prior_predictive(KEY, lambda: scan(step, 0.0, None, length=2))
+
+
 def test_discrete_and_deterministic_sites_and_imputed_rows():
     def model(y, seen):
         count = sample("count", dist.Poisson(3.0))

@@ -96,3 +96,10 @@ def test_a_plain_target_can_go_to_another_process(passed, key):
     ):
         assert passed(target).log_density([1.0, 2.0]) == target.log_density([1.0, 2.0])
         np.testing.assert_array_equal(passed(target).sample(key, 2), target.sample(key, 2))
+
+
+def test_the_pullback_of_a_target_that_has_a_size_among_its_arguments(key):
+    funnel, flow = targets.funnel(3), flows.Affine([1.0, 0.0, 0.0], 2.0)
+    pulled, z = flowlib.pullback(funnel, flow), np.full(3, 0.5)
+    assert pulled.log_density(z) == pytest.approx(funnel.log_density([2, 1, 1]) + 3 * np.log(2))
+    assert pulled.sample(key, 4000)[:, 0].mean() == pytest.approx(-0.5, abs=0.1)
