@@ -151,7 +151,7 @@ def _run_rounds(study: Study, total: int) -> SequentialFit:
     rounds = np.arange(total) * num_rounds // total
     for number, size in enumerate(np.bincount(rounds)):
         # Inherited runs may have come from this very key, and must not be drawn a second time.
-        rng = np.random.default_rng([*runs.plan.seed, number, runs.inherited])
+        rng = np.random.default_rng([*runs.plan.seed.ravel(), number, runs.inherited])
         drawing, fitting, enclosing = rng.spawn(3)
         study.simulate(drawing, size, f"Round {number + 1} of {num_rounds}")
         if number == num_rounds - 1:
