@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
-from flowlib.runtime import compute
+from flowlib.flows.base import Flow, check_flow
+from flowlib.runtime import checks, compute, tables
 
 
 class Rows(NamedTuple):
@@ -32,3 +34,14 @@ class Rows(NamedTuple):
         """Rows drawn with replacement, spread over the devices."""
         indices = jax.random.bits(key, (batch_size,), np.uint32) % self.size
         return compute.spread(jax.tree.map(lambda array: array[indices], self.arrays))
+
+
+def read_draws(samples: ArrayLike, flow: Flow | None) -> tuple[np.ndarray, tuple[str, ...]]:
+    """A user's draws as a matrix, and the names of its columns if they have any.
+
+    If the `flow` to start from was itself fitted to a table, the columns are put in its order.
+    """
+    known = None if flow is None else check_flow(flow).columns
+    if names := tables.columns_of_draws(samples):
+        samples = tables.in_order("samples", samples, known)
+    return checks.samples("samples", samples), known or names

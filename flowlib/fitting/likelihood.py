@@ -10,13 +10,13 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from flowlib.fitting import loop
-from flowlib.fitting.batches import Rows
+from flowlib.fitting.batches import Rows, read_draws
 from flowlib.fitting.regression.straighten import straighten
 from flowlib.flows import Affine, Bounds, Chain, Flow, spline
 from flowlib.flows.base import check_flow, log_prob_point
 from flowlib.flows.mixture import Mixture
 from flowlib.flows.units import Warp, standardise
-from flowlib.runtime import checks, tables
+from flowlib.runtime import checks
 
 
 def fit_max_likelihood(
@@ -45,10 +45,7 @@ def fit_max_likelihood(
         flow = flowlib.fit_max_likelihood(key, draws, flows.spline(key, 2)).flow
     """
     rng = checks.generator(key)
-    known = None if flow is None else check_flow(flow).columns
-    if names := tables.columns_of_draws(samples):
-        samples = tables.in_order("samples", samples, known)
-    draws = checks.samples("samples", samples)
+    draws, names = read_draws(samples, flow)
     shares = _check_weights(weights, len(draws))
     draws, shares = draws[shares > 0], shares[shares > 0]
     fraction = checks.number("validation_fraction", validation_fraction, least=0, below=1)
@@ -65,7 +62,7 @@ def fit_max_likelihood(
         return -np.average(log_prob, weights=shares[held])
 
     def with_units(inner: Flow) -> Flow:
-        return Chain([inner, *outer], known or names)
+        return Chain([inner, *outer], names)
 
     fit = loop.train(
         checks.new_key(rng),

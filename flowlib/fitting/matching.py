@@ -9,13 +9,13 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from flowlib.fitting import couplings, loop, paths
-from flowlib.fitting.batches import Rows
+from flowlib.fitting.batches import Rows, read_draws
 from flowlib.fitting.paths import ProbabilityPath
 from flowlib.flows import Chain, ContinuousFlow, Flow
 from flowlib.flows.base import check_flow
 from flowlib.flows.ode import MAX_DIM, VelocityField
 from flowlib.flows.units import standardise
-from flowlib.runtime import checks, tables
+from flowlib.runtime import checks
 
 EPSILON = 1e-6
 # For independent pairs, flowlib's own field is nearly right at early times before it is trained.
@@ -65,10 +65,7 @@ def fit_flow_matching(
         progress_bar: Whether to show progress.
     """
     rng = checks.generator(key)
-    known = None if flow is None else check_flow(flow).columns
-    if names := tables.columns_of_draws(samples):
-        samples = tables.in_order("samples", samples, known)
-    draws = checks.samples("samples", samples)
+    draws, names = read_draws(samples, flow)
     if draws.shape[1] > MAX_DIM:
         raise ValueError(
             f"samples has {draws.shape[1]:,} columns, past a continuous flow's limit of {MAX_DIM}. "
@@ -100,7 +97,7 @@ def fit_flow_matching(
         rows = Rows.of(standard)
 
     def with_units(inner: Flow) -> Flow:
-        return Chain([inner, *units], known or names)
+        return Chain([inner, *units], names)
 
     fit = loop.train(
         checks.new_key(rng),

@@ -124,7 +124,7 @@ def _evidence(chains: Chains, stats: Mapping[str, np.ndarray]) -> tuple[float, f
 def _why_no_evidence(target: Target, log_evidence: float, error: float) -> str:
     if (posterior := target.posterior) is not None:
         # The masks of `obs_mask` leave a proper prior on every entry that matters.
-        imputed = {f"{name}_unobserved" for name in posterior.layout.imputed()}
+        imputed = posterior.layout.imputed_latents()
         for site in posterior.layout.having("latent"):
             if site.prior in ("other", "masked") and site.name not in imputed:
                 return f"The prior of {site.name} may be improper, so there is no evidence."

@@ -2,15 +2,27 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from flowlib.runtime import checks, precision
+from flowlib.runtime import checks, precision, tables
 
 Path = tuple[Any, ...]  # an argument's position or keyword, then the keys that lead into it
+
+
+class Place(NamedTuple):
+    """Where a value is among a model's arguments."""
+
+    path: Path
+    column: Hashable
+    """The name of its column, or None if it is not in a table."""
+
+    def __str__(self) -> str:
+        argument = ".".join(map(str, self.path))
+        return argument if self.column is None else f"{argument}[{self.column!r}]"
 
 
 class Arguments(NamedTuple):
@@ -37,6 +49,19 @@ class Arguments(NamedTuple):
         found: dict[Path, Any] = {}
         self.map(found.setdefault)
         return found
+
+    def columns(self) -> dict[Place, Any]:
+        """The same, but with each column of a table as a value of its own."""
+        return {
+            Place(path, name): column
+            for path, value in self.values().items()
+            for name, column in tables.columns(value).items()
+        }
+
+    def with_column(self, place: Place, column: Any) -> "Arguments":
+        """The arguments with another value in the place of one of their `columns`."""
+        changed = tables.with_column(self.values()[place.path], place.column, column)
+        return self.map(lambda path, value: changed if path == place.path else value)
 
     def convertible(self) -> list[Path]:
         """The lists, columns, tables and odd arrays, which JAX does not take as they are."""

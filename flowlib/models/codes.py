@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowlib.models.arguments import Arguments, Path
+from flowlib.models.arguments import Arguments, Place
 from flowlib.models.errors import ModelError
 from flowlib.models.model import Model
 
@@ -24,7 +24,7 @@ class Column(NamedTuple):
 
     codes: np.ndarray
     recoded: Callable[[int], Any]
-    """The argument that holds them, with another code wherever it has −1."""
+    """The array or column that holds them, with another code wherever it has −1."""
 
 
 def check(
@@ -45,9 +45,8 @@ def check(
         return
     earlier = {} if fitted is None else _columns_of(fitted.given.named(fitted.function))
 
-    def with_code(place: tuple[Path, str], code: int) -> Values | None:
-        value = suspects[place].recoded(code)
-        changed = arguments.map(lambda path, old: value if path == place[0] else old)
+    def with_code(place: tuple[Place, str], code: int) -> Values | None:
+        changed = arguments.with_column(place[0], suspects[place].recoded(code))
         try:
             return evaluate(Model(model.function, changed, predicting=model.predicting))
         except (ValueError, TypeError):  # as when the codes decide the size of a plate
@@ -65,10 +64,10 @@ def check(
         ):
             row = np.argwhere(np.atleast_1d(column.codes) == -1)[0, 0]
             raise ModelError(
-                f"Site {sites[0]!r} uses {'.'.join(map(str, place[0]))}{place[1]} as an index, and "
-                f"its row {row} is −1, which reads the entry of group {last}. pandas gives that "
-                "code to a category that is missing or unknown. Drop such rows, or give them a "
-                f"group of their own: the code {last + 1}, in a plate that is one longer."
+                f"Site {sites[0]!r} uses {place[0]}{place[1]} as an index, and its row {row} is "
+                f"−1, which reads the entry of group {last}. pandas gives that code to a category "
+                "that is missing or unknown. Drop such rows, or give them a group of their own: "
+                f"the code {last + 1}, in a plate that is one longer."
             )
 
 
@@ -79,21 +78,17 @@ def _differing(first: Values | None, second: Values | None) -> list[str] | None:
     return [name for name in first if not np.array_equal(first[name], second[name], equal_nan=True)]
 
 
-def _columns_of(arguments: Arguments) -> dict[tuple[Path, str], Column]:
+def _columns_of(arguments: Arguments) -> dict[tuple[Place, str], Column]:
     return {
-        (path, label): column
-        for path, value in arguments.values().items()
-        for label, column in _columns(value)
+        (place, subscript): column
+        for place, value in arguments.columns().items()
+        for subscript, column in _columns(value)
     }
 
 
 def _columns(value: Any) -> Iterator[tuple[str, Column]]:
-    """Each column of whole numbers in one argument, with the subscript that picks it out."""
-    if hasattr(value, "columns") and hasattr(value, "axes"):  # a pandas table
-        for name, series in value.items():
-            for _, (codes, recoded) in _columns(series):
-                yield f"[{name!r}]", Column(codes, _in_table(value, name, recoded))
-    elif str(getattr(value, "dtype", "")) == "category":
+    """Each column of whole numbers in one value, with any subscript that picks it out."""
+    if str(getattr(value, "dtype", "")) == "category":
         own = getattr(value, "cat", value)
         if len(value):
             yield "", Column(np.asarray(own.codes), lambda code: value.fillna(own.categories[code]))
@@ -120,15 +115,6 @@ def _recoded(value: Any, where: np.ndarray, code: int) -> Any:
     array = np.array(value)
     array[where] = code
     return array.tolist() if isinstance(value, int | list) else array
-
-
-def _in_table(table: Any, name: object, recoded: Callable[[int], Any]) -> Callable[[int], Any]:
-    def whole(code: int) -> Any:
-        changed = table.copy()
-        changed[name] = recoded(code)
-        return changed
-
-    return whole
 
 
 def _in_matrix(matrix: np.ndarray, index: int) -> Callable[[int], np.ndarray]:

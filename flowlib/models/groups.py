@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from flowlib.models.arguments import Arguments, Path
+from flowlib.models.arguments import Arguments, Place
 from flowlib.models.errors import ModelError
 from flowlib.models.model import Model
 
 Column = Any  # a NumPy vector, or a pandas column
-Place = tuple[Path, Hashable]  # an argument, and the name of its column if it is a table
 Numbering = Callable[[Column], list[Hashable]]  # a column's groups, in the order of their codes
 
 
@@ -29,14 +28,13 @@ def check(fitted: Model, model: Model, values: Mapping[str, np.ndarray]) -> None
     before, after = (_columns(own.given.named(own.function)) for own in (fitted, model))
     for place in (place for place in before if place in after):
         old, new = before[place], after[place]
-        numberings = [_by_name, _by_appearance, *[_by_category] * _is_categorical(old)]
+        numberings = _by_name, _by_appearance, _by_category
         if not any(_first_clash(own(old), own(new), new) for own in numberings):
             continue
         numbering = _numbering_in_use(fitted, place, old, values)
         if numbering and (clash := _first_clash(numbering(old), numbering(new), new)):
-            name = ".".join(map(str, place[0])) + ("" if place[1] is None else f"[{place[1]!r}]")
             raise ModelError(
-                f"The model numbers the groups in {name}, and in the new data {clash}. Give the "
+                f"The model numbers the groups in {place}, and in the new data {clash}. Give the "
                 "new data the fitted categories, followed by any new ones, and index by "
                 ".cat.codes; or number the groups outside the model."
             )
@@ -89,18 +87,9 @@ def _numbering_in_use(
 
 def _notices(fitted: Model, place: Place, values: Mapping[str, np.ndarray], column: Column) -> bool:
     """Whether the fitted model's density changes with another column in this place."""
-
-    def replaced(path: Path, value: Any) -> Any:
-        if path != place[0]:
-            return value
-        if place[1] is None:
-            return column
-        table = value.copy()
-        table[place[1]] = column
-        return table
-
+    arguments = fitted.given.named(fitted.function).with_column(place, column)
     try:
-        other = Model(fitted.function, fitted.given.named(fitted.function).map(replaced))
+        other = Model(fitted.function, arguments)
         return not np.array_equal(other.log_joint(values), fitted.log_joint(values), equal_nan=True)
     except (ValueError, TypeError):  # as when it looks the names up, or sizes a plate by them
         return True
@@ -129,11 +118,9 @@ def _is_categorical(column: Column) -> bool:
 
 def _columns(arguments: Arguments) -> dict[Place, Column]:
     """Every column of text, categories or integers among the arguments."""
-    found: dict[Place, Column] = {}
-    for path, value in arguments.values().items():
-        is_table = hasattr(value, "columns") and hasattr(value, "axes")
-        for name, column in value.items() if is_table else [(None, value)]:
-            is_column = isinstance(column, np.ndarray) or hasattr(column, "iloc")
-            if is_column and column.ndim == 1 and column.dtype.kind in "OUiu":
-                found[path, name] = column
+    found = {}
+    for place, column in arguments.columns().items():
+        is_array = isinstance(column, np.ndarray) or hasattr(column, "iloc")
+        if is_array and column.ndim == 1 and column.dtype.kind in "OUiu":
+            found[place] = column
     return found

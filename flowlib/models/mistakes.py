@@ -186,7 +186,8 @@ def _where(flags: np.ndarray) -> str:
         return ""
     first, others = np.argwhere(flags)[0].tolist(), int(flags.sum()) - 1
     place = f" in row {first[0]}" if flags.ndim == 1 else f" at index {tuple(first)}"
-    return f"{place} (counting from 0)" + f", and in {others:,} more" * (others > 0)
+    more = f", and in {others:,} more" if others else ""
+    return f"{place} (counting from 0){more}"
 
 
 def _usual_points(posterior: Posterior) -> np.ndarray:

@@ -139,12 +139,9 @@ def _constraints(model: Model, fitted: Model | None, sizes: Draws) -> list[str]:
 
 def _sizes_of_zeros(arguments: Arguments) -> set[int]:
     """The size of each array, column or float among the arguments that holds only zeros."""
-    values = []
-    for value in arguments.values().values():
-        if hasattr(value, "columns"):
-            values += [value[name] for name in value.columns]
-        if not isinstance(value, int):  # which is a size or a switch
-            values.append(value)
+    # A whole table counts as well as its columns. A plain integer is a size or a switch.
+    given = [*arguments.values().values(), *arguments.columns().values()]
+    values = [value for value in given if not isinstance(value, int)]
     arrays = [array for array in map(np.asarray, values) if array.dtype.kind in "biuf"]
     return {array.size for array in arrays if not np.nan_to_num(array).any()}
 
@@ -206,7 +203,7 @@ def _check_priors(
 
 def _never_fitted(posterior: Posterior) -> dict[str, np.ndarray]:
     """For each masked latent, the entries that nothing depended on."""
-    imputed = {f"{name}_unobserved" for name in posterior.layout.imputed()}
+    imputed = posterior.layout.imputed_latents()
     return {
         name: chart.entries
         for name, chart in posterior.charts.items()
@@ -221,7 +218,7 @@ def _kept(fitted: Model, model: Model) -> list[Site]:
     same_rows = model is fitted or not _replaced(fitted, model)
     now = {site.name: site for site in model.layout.having("latent", "discrete")}
     row_plates = [set(site.plates) - {None} for site in fitted.layout.having("observed")]
-    imputed = {f"{name}_unobserved" for name in fitted.layout.imputed()}
+    imputed = fitted.layout.imputed_latents()
     kept = []
     for site in fitted.layout.having("latent", "discrete"):
         plates = set(site.plates) - {None}

@@ -75,6 +75,10 @@ class Layout:
             if f"{site.name}_observed" in observed and f"{site.name}_unobserved" in masked
         ]
 
+    def imputed_latents(self) -> set[str]:
+        """The latents that hold the missing entries of the `imputed` sites."""
+        return {f"{name}_unobserved" for name in self.imputed()}
+
     @property
     def dim(self) -> int:
         return sum(math.prod(site.free_shape) for site in self.having("latent"))

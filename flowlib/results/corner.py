@@ -237,7 +237,8 @@ def _interval(values: np.ndarray) -> str:
     power = int(np.floor(np.log10(size))) if size < 1e-3 or min(errors) >= 1e4 else 0
     numbers = np.array([median, high - median, median - low]) / 10.0**power
     centre, above, below = (with_error_digits(n, min(errors) / 10.0**power, 2) for n in numbers)
-    return f"${centre}^{{+{above}}}_{{-{below}}}" + rf"\times 10^{{{power}}}" * bool(power) + "$"
+    times_power = rf"\times 10^{{{power}}}" if power else ""
+    return f"${centre}^{{+{above}}}_{{-{below}}}{times_power}$"
 
 
 def _mark_truth(axes: Axes, x: float | None, y: float | None, ink: str) -> None:

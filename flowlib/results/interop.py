@@ -100,16 +100,14 @@ def _labelled(sets: dict[str, Any], coords: Mapping[str, Any]) -> dict[str, Any]
 def constants(model: Model, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The model's numeric arguments, other than the data that it observes."""
     found = {}
-    for path, value in model.given.named(model.function).values().items():
-        name = ".".join(map(str, path))
-        columns = value.items() if hasattr(value, "columns") else [(None, value)]
-        for column, data in columns:
-            array = np.asarray(data) if hasattr(data, "__array__") or np.isscalar(data) else None
-            array = np.asarray(data) if isinstance(data, list) else array
-            if array is None or array.dtype.kind not in "biuf":
-                continue
-            if not any(np.array_equal(array, seen) for seen in observed.values()):
-                found[name if column is None else f"{name}.{column}"] = array
+    for (path, column), data in model.given.named(model.function).columns().items():
+        if not (hasattr(data, "__array__") or np.isscalar(data) or isinstance(data, list)):
+            continue
+        array = np.asarray(data)
+        is_observed = any(np.array_equal(array, seen) for seen in observed.values())
+        if array.dtype.kind in "biuf" and not is_observed:
+            name = ".".join(map(str, path))
+            found[name if column is None else f"{name}.{column}"] = array
     return found
 
 

@@ -380,7 +380,10 @@ class Result:
     def _footnotes(self) -> list[str]:
         notes = [f"{self.num_gradients:,} gradients, {self.num_divergences:,} divergences."]
         if self.num_divergences and "divergences" not in {p.code for p in self.problems}:
-            notes.append("Those are too few to bias the draws, or lie where jumps reach anyway.")
+            notes.append(
+                "Those divergences do not bias the draws: they are too few, or lie where the "
+                "flow's own proposals reach."
+            )
         if self.log_evidence is not None:
             notes.append(f"Log evidence {self.log_evidence:.3f} ± {self.log_evidence_error:.2g}.")
         if self.copies > 1:
