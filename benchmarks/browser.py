@@ -12,6 +12,10 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
+# Whether a lesson's page has no cell that is being computed, or is waiting for one.
+IS_FINISHED = """() => document.body?.dataset.flowlib === "done"
+    && !document.querySelector(".marimo-output-loading")"""
+
 
 def find_chromium() -> str | None:
     """Chromium's path, if it is on PATH."""
@@ -43,6 +47,10 @@ def serve(*arguments: str | Path) -> Iterator[str]:
                     raise RuntimeError(f"The server stopped:\n{log.read().decode()}")
                 time.sleep(0.1)
             yield f"http://127.0.0.1:{port}"
+        except Exception as error:
+            log.seek(0)
+            error.add_note(f"The server's log ends:\n{log.read().decode(errors='replace')[-4000:]}")
+            raise
         finally:
             server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

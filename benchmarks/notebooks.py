@@ -1,16 +1,14 @@
-"""The first three notebooks against the textbook recipes: time, memory and quality of fit.
+"""The lessons' fits beside those of the textbook recipes. `benchmarks.pages` has their times.
 
     python -m benchmarks.notebooks [--smoke] [--table] [row ...]
 
-Every time here is of a whole process, imports included. The notebooks run in order from one
-empty cache, and then again. The tables hold every stored row, with those of `benchmarks.textbook`.
+The tables hold every stored row, with those of `benchmarks.textbook`.
 """
 
 import argparse
 import math
 import runpy
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -18,30 +16,24 @@ from typing import Any
 
 from benchmarks import stored
 
-NOTEBOOKS = ("checkerboard", "neutra", "crescent")
-# neutra_40 is for quality alone: the textbook fits its guides at s = 40, not the default 20.
-ROWS = ("notebooks", "neutra_40", "matching", "neutra_matching")
+NOTEBOOKS = ("checkerboard", "neutra", "variational", "crescent")
+ROWS = (*NOTEBOOKS, "matching", "neutra_matching")
 RECIPES = ("matching", "neutra_matching", "bnaf", "crescent", "iaf", "neutra_iaf")
-SMOKE = {
-    "checkerboard": {"steps": 100, "depth": 2, "width": 32, "batch": 256, "rate": 0.02, "seed": 0},
-    "neutra": {
-        "matching_steps": 100, "seeds": 1, "iaf_depths": [2], "iaf_steps": 100, "iaf_rate": 0.01,
-        "chains": 2, "warmup": 20, "length": 110, "tree_depth": 3, "acceptance": 0.6,
-    },
-    "crescent": {"steps": 100, "particles": 16, "rate": 0.01, "families": ["BNAF"], "seeds": 1},
+# The textbook fits its guides at s = 40, and at three depths.
+AS_IN_THE_TEXTBOOK = {
+    "sharpness": 40, "seed": 0, "iaf_depths": [4, 8, 16], "iaf_steps": 3000, "iaf_rate": 0.01,
 }  # fmt: skip
 
 
-def notebook(row: str, smoke: bool) -> dict[str, Any]:
+def notebook(name: str) -> dict[str, Any]:
     """Run a notebook, and read the quality of its fits from its own variables."""
-    name = row.removesuffix("_40")
-    controls = (SMOKE[name] if smoke else {}) | (
-        {} if row == name else {"sharpness": 40, "seed": 0}
-    )
+    controls = AS_IN_THE_TEXTBOOK if name == "variational" else {}
     app = runpy.run_path(str(stored.ROOT / "notebooks" / f"{name}.py"))["app"]
     _, found = app.run(defs={k: SimpleNamespace(value=v) for k, v in controls.items()})
     if name == "checkerboard":
         return found["score"]._asdict()
+    if name == "neutra":
+        return found["right_score"]._asdict() | {"ess": found["right"].min_ess}
     if name == "crescent":
         return {"kl": {found["names"][setting]: list(kl) for setting, kl in found["kls"].items()}}
 
@@ -52,8 +44,7 @@ def notebook(row: str, smoke: bool) -> dict[str, Any]:
     return {
         "bnaf": judged(found["annealed"]),
         "iaf": judged(run for runs in found["iafs"].values() for run in runs),
-        "neutra_iaf": found["marks"]["NeuTra, best IAF"]._asdict(),
-        "neutra_matching": found["right_score"]._asdict() | {"ess": found["right"].ess},
+        "neutra_iaf": found["iaf_score"]._asdict(),
     }
 
 
@@ -107,13 +98,7 @@ def store(row: str, smoke: bool) -> None:
     if row in ("matching", "neutra_matching"):
         figures = [stored.in_process(here, row, seed, smoke) for seed in range(1 if smoke else 3)]
     else:
-        with tempfile.TemporaryDirectory() as cache:
-            variables = {"FLOWLIB_CACHE_DIR": cache, "TQDM_DISABLE": "1"}
-            names, runs = (NOTEBOOKS, ("cold", "warm")) if row == "notebooks" else ([row], ["cold"])
-            figures = {
-                run: {n: stored.in_process(here, "notebook", n, smoke, **variables) for n in names}
-                for run in runs
-            }
+        figures = stored.in_process(here, "notebook", row, TQDM_DISABLE="1")
     stored.write(f"notebooks_{row}", figures, smoke)
 
 
@@ -134,20 +119,12 @@ def goals(smoke: bool) -> Iterator[tuple[str, str, float, float, float, float]]:
         good = _median(seeds, "mass") >= 0.97 and _median(seeds, "total_variation") < 0.06
         own, peer = _median(seeds, "process"), fit["process"]
         yield "`fit_flow_matching`, to 97%: s", "textbook", own, peer, good * peer / own, 5
-    if ours["notebooks"] and all(theirs.values()):
-        own = sum(found["process"] for found in ours["notebooks"]["cold"].values())
-        # As one notebook, the recipes would pay for their imports once.
-        peer = fit["process"] - fit["seconds"] + sum(row["seconds"] for row in theirs.values())
-        yield "the first three notebooks, cold: s", "textbook", own, peer, peer / own, 4
+    if times := stored.read("pages_textbook", smoke):
+        own, peer = times["lessons"], times["recipes"]
+        yield "the lessons that cover its recipes, cold: s", "textbook", own, peer, peer / own, 4
 
 
 def print_times(ours: dict[str, Any]) -> None:
-    lines = []
-    for name in NOTEBOOKS if ours["notebooks"] else ():
-        cold, warm = (ours["notebooks"][run][name] for run in ("cold", "warm"))
-        times = cold["process"], cold["cpu"], warm["process"], warm["process"] / cold["process"]
-        lines.append([name, *times, cold["gigabytes"]])
-    stored.print_table(["notebook", "cold s", "cold CPU s", "warm s", "warm / cold", "GB"], lines)
     if seeds := ours["neutra_matching"]:
         seconds = statistics.median(seed["400"] or math.inf for seed in seeds)
         print(f"With its fit, `neutra` reaches 400 effective draws in {seconds:.0f} s.\n")
@@ -161,14 +138,11 @@ def print_quality(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
         for name in names if mine else ():
             lines.append([what, name.replace("_", " "), _median(mine, name), _median(other, name)])
 
-    board, soft, sharp, crescent = (
-        _get(_get(ours[name if name in ROWS else "notebooks"], "cold"), name)
-        for name in ("checkerboard", "neutra", "neutra_40", "crescent")
-    )
+    board, soft, sharp, crescent = map(ours.get, NOTEBOOKS)
     shape, fitted = ("cells_found", "total_variation"), ("mass", "total_variation")
     compare("flow matching, in the notebook", board, theirs["matching"], *fitted)
     compare("`fit_flow_matching`", ours["matching"], theirs["matching"], *fitted)
-    through = _get(soft, "neutra_matching"), theirs["neutra_matching"]
+    through = soft, theirs["neutra_matching"]
     compare("its NeuTra, s = 20 (exact mass 0.869)", *through, *fitted, "ess")
     compare("annealed BNAF, s = 40", _get(sharp, "bnaf"), theirs["bnaf"], *shape, "kl")
     compare("IAF, s = 40", _get(sharp, "iaf"), _get(theirs["iaf"], "fits"), *shape, "kl")

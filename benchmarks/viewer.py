@@ -88,7 +88,7 @@ CROSS = """async ([pad, shown, low, high, moves]) => {
     };
     const pause = (ms) => new Promise((resume) => setTimeout(resume, ms));
     const answered = () => (parseFloat(shown.dataset.value) - low) / (high - low);
-    const exact = () => shown.closest("[data-state=interpolated]") === null;
+    const exact = () => shown.closest("[data-state=stored]") === null;
     move(0.3);
     do await pause(100); while (!exact() || !(Math.abs(answered() - 0.3) < 1e-3));
     const [waiting, latencies] = [[], []];

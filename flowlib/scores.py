@@ -10,6 +10,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from flowlib.flows.base import Flow, check_flow, in_own_precision, normal_log_prob
+from flowlib.results.result import Result
 from flowlib.results.statistics import mean_ess
 from flowlib.runtime import checks, compute
 from flowlib.targets.base import Target, check_target, pull
@@ -93,6 +94,11 @@ def mode_shares(x: ArrayLike, means: ArrayLike) -> np.ndarray:
     kept = points[np.isfinite(points).all(1)]
     nearest = np.argmin((centres**2).sum(1) - 2 * kept @ centres.T, axis=1)
     return np.bincount(nearest, minlength=len(centres)) / len(points)
+
+
+def draws_per_gradient(result: Result) -> float:
+    """The effective draws of a sampler's worst entry, for each gradient after its warm-up."""
+    return float(np.nan_to_num(result.min_ess)) / max(int(result.stats["n_steps"].sum()), 1)
 
 
 def chance_of_gap(first: ArrayLike, second: ArrayLike) -> float:

@@ -5,8 +5,8 @@
 # theme = "system"
 #
 # [tool.marimo.opengraph]
-# title = "2. NeuTra: HMC through a flow"
-# description = "Run NUTS on a flow's pullback, avoid the mistake that looks like success, and see when a flow helps and when it cannot."
+# title = "3. NeuTra: HMC through a flow"
+# description = "Turn an ODE into a NumPyro transform, run NUTS on its pullback, and avoid the mistake that looks like success."
 # ///
 
 import marimo
@@ -27,13 +27,9 @@ def _(mo):
     mo.md(r"""
     # NeuTra: HMC through a flow
 
-    **When does a flow make HMC better, and when does it only seem to?**
+    **Can a flow level the ground for HMC, and leave its answer exact?**
 
-    A **flow** is an invertible map $x = \Phi(z)$ from a standard normal $z$; [the first notebook](?file=checkerboard.py) trains one. **NeuTra** (Hoffman et al. 2019, arXiv:1903.03704) runs HMC in $z$ and pushes the draws through $\Phi$. They follow the target through any flow, and a good flow makes them cheap. We try three kinds of flow on a checkerboard whose answers are known exactly, and then ask what was gained.
-
-    ## Why hard edges defeat HMC
-
-    On a board with hard edges the log density is flat on a cell and $-\infty$ off it. The gradient is zero wherever it exists, so nothing turns a trajectory back, and every one that leaves the cells is rejected. Adding logistic noise of scale $1/s$ turns each cliff into a slope of steepness $s$. A sharper board needs shorter leapfrog steps. Everything below is at the sharpness that you choose here.
+    A **flow** is an invertible map $x = \Phi(z)$ from a standard normal $z$; [the first lesson](?file=checkerboard.py) trains one. **NeuTra** (Hoffman et al. 2019, arXiv:1903.03704) runs HMC in $z$ and pushes the draws through $\Phi$. They follow the target through any flow, and a good flow makes them cheap. We build it by hand in NumPyro, on a board whose answers are known exactly, and then ask what was gained.
     """)
 
 
@@ -50,40 +46,63 @@ def _(mo):
         print(_advice, file=sys.stderr)
         mo.stop(True, mo.callout(mo.md(_advice), kind="danger"))
 
+    from flowlib import lessons as page
+
+    page.cover("neutra", "The checkerboard as NeuTra sees it, and the draws that it makes.")
+    return (page,)
+
+
+@app.cell(hide_code=True)
+def _(page):
+    from flowlib.widgets import choices
+
+    page.start(show_code=True)
+    return (choices,)
+
+
+@app.cell
+def _():
     import jax
+    import jax.numpy as jnp
     import numpy as np
     import numpyro
     import numpyro.distributions as dist
-    from numpyro.infer.reparam import TransformReparam
+    from numpyro.infer import MCMC, NUTS
 
     import flowlib
-    from flowlib import cache, flows, plots, scores, targets
-    from flowlib.cache import cached
-    from flowlib.fitting.sweep import sweep
-    from flowlib.trials import Trial, trial
-    from flowlib.widgets import GradientViewer, choices
+    from flowlib import flows, lessons, scores, targets
 
-    cache.keep_compilations()
-    plots.NOTEBOOK_STYLE
     return (
-        GradientViewer,
-        TransformReparam,
-        Trial,
-        cache,
-        cached,
-        choices,
+        MCMC,
+        NUTS,
         dist,
         flowlib,
         flows,
         jax,
+        jnp,
+        lessons,
         np,
         numpyro,
-        plots,
         scores,
-        sweep,
         targets,
-        trial,
     )
+
+
+@app.cell(hide_code=True)
+def _():
+    from flowlib import plots
+    from flowlib.widgets import GradientViewer, films
+
+    return GradientViewer, films, plots
+
+
+@app.cell(hide_code=True)
+def _(mo):
+    mo.md(r"""
+    ## Why hard edges defeat HMC
+
+    On a board with hard edges the log density is flat on a cell and $-\infty$ off it. The gradient is zero wherever it exists, so nothing turns a trajectory back, and every one that leaves the cells is rejected. Adding logistic noise of scale $1/s$ turns each cliff into a slope of steepness $s$. A sharper board needs shorter leapfrog steps.
+    """)
 
 
 @app.cell(hide_code=True)
@@ -94,40 +113,33 @@ def _(choices):
     return seed, sharpness
 
 
-@app.cell(hide_code=True)
-def _(jax, seed):
+@app.cell
+def _(jax, seed, sharpness, targets):
     key = jax.random.key(seed.value)
-    return (key,)
-
-
-@app.cell(hide_code=True)
-def _(seed, sharpness):
-    setting = f"s = {sharpness.value}, seed {seed.value}"
-    return (setting,)
-
-
-@app.cell(hide_code=True)
-def _(jax, np, scores, sharpness, targets):
     board = targets.checkerboard(sharpness.value)
-    truth = np.asarray(board.sample(jax.random.key(100), 100_000))
-    exact = scores.board(truth, sharpness.value).exact_mass
-    return board, exact, truth
+    return board, key
 
 
 @app.cell(hide_code=True)
-def _(board, exact, mo, np, plots, sharpness, targets):
+def _(board, mo, np, plots, scores, seed, sharpness, targets):
+    setting = f"s = {sharpness.value}, seed {seed.value}"
+    _masses = scores.cell_masses(sharpness.value)[targets.examples.FILLED]
+    exact = float(_masses.sum())
     _line = np.stack([np.linspace(-2.6, 2.6, 400), np.full(400, 0.5)], axis=1)
+    _is_filled = (np.abs(_line[:, 0]) < 2) & (np.floor(_line[:, 0]) % 2 == 0)
     _cuts = {
-        "hard": ("truth", _line[:, 0], targets.checkerboard(None).log_density(_line)),
         f"s = {sharpness.value}": ("NUTS", _line[:, 0], board.log_density(_line)),
+        "hard": ("truth", _line[:, 0], np.where(_is_filled, -np.log(8), np.nan)),
     }
+    _heights = np.asarray(board.log_density(np.resize([[0.5, 0.5], [0.0, 0.0]], _line.shape)))
+    corner_drop = float(_heights[0] - _heights[1])
     mo.vstack(
         [
             plots.row(
                 [
-                    plots.density(board, "The soft board", extent=3.0),
+                    plots.density(board, "The soft board", extent=3.0, large=True),
                     plots.curves(
-                        dict(reversed(_cuts.items())),
+                        _cuts,
                         "A cut along x₂ = 0.5",
                         "Off its two grey bars, the hard board is at −∞.",
                         labels=("x₁", "log density"),
@@ -135,71 +147,150 @@ def _(board, exact, mo, np, plots, sharpness, targets):
                 ]
             ),
             mo.md(
-                f"At s = {sharpness.value}, exactly **{exact:.1%}** of the mass is on the filled cells, {exact / 8:.2%} on each. A sampler that reports more is as wrong as one that reports less."
+                f"At s = {sharpness.value}, exactly **{exact:.1%}** of the mass is on the filled cells, from {_masses.min():.2%} to {_masses.max():.2%} on each. A sampler that reports more is as wrong as one that reports less."
             ),
         ]
     )
+    return corner_drop, exact, setting
 
 
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    ## A flow as a NumPyro transform
+    ## A flow for it
 
-    First, a continuous flow, fitted by flow matching to exact draws of this board. It follows a velocity field $v$, and the logarithm of the volume it gains follows a second ODE, in which $J = \partial x / \partial z$:
-
-    $$\frac{dx}{dt} = v(t, x), \quad \frac{d}{dt} \log \lvert\det J\rvert = \operatorname{tr} \frac{\partial v}{\partial x}.$$
-
-    A numerical solver obeys the two only approximately, and MCMC would inherit the error. So flowlib takes a fixed grid of Runge–Kutta steps *as* the flow, and uses the determinant of those very steps.
+    We fit a continuous flow to exact draws of this board. A real posterior offers no such draws; [the next lesson](?file=variational.py) does without them.
     """)
 
 
 @app.cell(hide_code=True)
 def _(choices):
-    _steps = [250, 1000, 2500, 5000, 10_000, 15_000]
-    matching_steps = choices.slider("matching", _steps, 2500, "Flow-matching steps")
-    matching_steps
-    return (matching_steps,)
+    steps = choices.slider("steps", [250, 1000, 2000, 5000, 10_000, 15_000], 2000, "Steps")
+    steps
+    return (steps,)
+
+
+@app.cell
+def _(board, flowlib, jax, key, lessons, steps):
+    truth = board.sample(jax.random.key(100), 100_000)
+    flow = flowlib.fit_flow_matching(
+        key, truth, hidden=[32] * 3, num_steps=steps.value, callback=lessons.watch
+    ).flow
+    return (flow,)
 
 
 @app.cell(hide_code=True)
-def _(cached, flowlib, key, matching_steps, mo, np, truth):
-    matched = cached(flowlib.fit_flow_matching)(key, truth, num_steps=matching_steps.value).flow
-    base = np.random.default_rng(0).standard_normal((4000, 2), np.float32)
-    pushed = cached(matched.forward)(base)  # matched.to_transform() is this map for NumPyro
-    returned = cached(matched.inverse)(pushed[:256])
-    mo.show_code()
-    return base, matched, pushed, returned
+def _(mo):
+    mo.md(r"""
+    ## The ODE and its log-determinant
+
+    The flow follows a velocity field $v$. The logarithm of the volume that it gains on the way follows a second ODE, in which $J = \partial x / \partial z$:
+
+    $$\frac{dx}{dt} = v(t, x), \quad \frac{d}{dt} \log \lvert\det J\rvert = \operatorname{tr} \frac{\partial v}{\partial x}.$$
+
+    A numerical solver obeys the two only approximately, and MCMC would inherit the error. The cure is to take a fixed grid of steps *as* the flow, and use the determinant of those very steps. Here are both, with 16 midpoint steps.
+    """)
+
+
+@app.cell
+def _(flow, jax, jnp, np):
+    ode, units = flow.layers  # a field on standardised draws, and the scaling back
+
+    @jax.jit
+    def solve(z):
+        def step(x, span):
+            t, h = span[0], span[1] - span[0]
+
+            def moved(x):
+                middle = x + h / 2 * ode.field(t, x)
+                after = x + h * ode.field(t + h / 2, middle)
+                return after, (after, middle)
+
+            ((a, b), (c, d)), (after, middle) = jax.jacfwd(moved, has_aux=True)(x)
+            trace = jnp.trace(jax.jacfwd(ode.field, argnums=1)(t + h / 2, middle))
+            return after, (jnp.log(a * d - b * c), h * trace)
+
+        times = np.linspace(0, 1, 17, dtype=np.float32)
+        spans = np.column_stack([times[:-1], times[1:]])
+        x, (of_steps, of_ode) = jax.lax.scan(step, z, spans)
+        x, of_units = units.forward_and_log_det(x)
+        return x, of_steps.sum() + of_units, of_ode.sum() + of_units
+
+    return ode, solve
+
+
+@app.cell
+def _(jax, np, solve):
+    base = np.random.default_rng(0).standard_normal((1000, 2), np.float32)
+    _, log_det, integrated = jax.vmap(solve)(base)
+    return integrated, log_det
 
 
 @app.cell(hide_code=True)
-def _(base, mo, np, returned):
-    round_trip_error = float(np.abs(returned - base[: len(returned)]).max())
+def _(integrated, log_det, mo, np):
+    gaps = np.abs(np.asarray(log_det) - np.asarray(integrated))
+    _folded = (
+        f" At {np.isnan(gaps).sum()} of them a step folds the plane over, and NUTS will refuse such points."
+        if np.isnan(gaps).any()
+        else ""
+    )
     mo.md(
-        f"Over {len(returned):,} draws, going to $x$ and back moves $z$ by at most **{round_trip_error:.1e}**."
+        f"Over {len(gaps):,} base points, the integral of the trace misses the steps' own log-determinant by {np.nanmedian(gaps):.3f} nats at the median, and by up to **{np.nanmax(gaps):.2f}**. A sampler that trusted it would weight those points wrongly by as much.{_folded}"
     )
 
 
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    ## The pullback
+    ## A NumPyro transform, and the right model
 
     Seen from $z$, a target with density $\tilde p$ becomes its **pullback**:
 
     $$\log \tilde p_z(z) = \log \tilde p(\Phi(z)) + \log \lvert\det J\rvert.$$
 
-    It is a standard normal exactly when the flow fits. What is left of the board in it is the flow's error, which HMC corrects.
+    So the model gives $z$ a *flat* prior, and adds the pullback as a factor. A NumPyro `Transform` is a map with its log-determinant.
     """)
 
 
+@app.cell
+def _(board, dist, numpyro, solve):
+    class Push(dist.transforms.Transform):
+        domain = codomain = dist.constraints.real_vector
+
+        def __call__(self, z):
+            return solve(z)[0]
+
+        def call_with_intermediates(self, z):
+            return solve(z)[:2]  # one solve gives both
+
+        def log_abs_det_jacobian(self, z, x, intermediates=None):
+            return solve(z)[1] if intermediates is None else intermediates
+
+        def tree_flatten(self):
+            return (), ((), {})
+
+    def neutra_model(transform):
+        z = numpyro.sample("z", dist.ImproperUniform(transform.domain, (), (2,)))
+        x, intermediates = transform.call_with_intermediates(z)
+        log_det = transform.log_abs_det_jacobian(z, x, intermediates)
+        numpyro.deterministic("x", x)
+        numpyro.factor("pullback", board.log_density(x) + log_det)
+
+    return Push, neutra_model
+
+
 @app.cell(hide_code=True)
-def _(board, matched, plots):
+def _(board, flow, plots):
     plots.row(
         [
             plots.density(board, "The target, in x", large=True, extent=3.0),
             plots.density(
-                board, "Its pullback, in z", through=matched, method="flow matching", large=True
+                board,
+                "Its pullback, in z",
+                "A standard normal, but for the flow's errors: thin seams.",
+                through=flow,
+                method="flow matching",
+                large=True,
             ),
         ]
     )
@@ -208,33 +299,86 @@ def _(board, matched, plots):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    ## NeuTra as a NumPyro model, and the mistake
-
-    The right model gives $z$ a flat prior and adds the pullback. The tempting one draws $x$ from the flow, whose density is $q$, and adds the target $p$ as a factor. That samples the product $q \cdot p$, which is about $p^2$. Giving $z$ a wide normal "dummy" prior is a milder form of the same mistake.
+    Now NumPyro's own NUTS samples that model. Every gradient solves an ODE, so we keep the run short.
     """)
 
 
 @app.cell(hide_code=True)
-def _(TransformReparam, dist, mo, numpyro):
-    def neutra_model(flow, target):
-        z = numpyro.sample("z", dist.ImproperUniform(dist.constraints.real_vector, (), (2,)))
-        x, log_det = flow.forward_and_log_det(z)
-        numpyro.deterministic("x", x)
-        numpyro.factor("pullback", target.log_density(x) + log_det)
+def _(choices):
+    own_length = choices.menu("own_length", [100, 200, 1000, 5000], 200, "Draws")
+    own_length
+    return (own_length,)
 
-    def mistaken_model(flow, target):
-        with numpyro.handlers.reparam(config={"x": TransformReparam()}):
-            x = numpyro.sample("x", flow.to_distribution())  # wrong: q is now a prior
-        numpyro.factor("target", target.log_density(x))
 
-    mo.show_code()
-    return mistaken_model, neutra_model
+@app.cell
+def _(MCMC, NUTS, Push, jax, lessons, neutra_model, np):
+    @jax.jit  # so that NumPyro's set-up is one program, and not sixty
+    def fifty_draws(key, z):
+        kernel = NUTS(
+            neutra_model,
+            step_size=0.1,
+            max_tree_depth=4,
+            forward_mode_differentiation=True,  # quicker to compile, in two dimensions
+        )
+        mcmc = MCMC(kernel, num_warmup=0, num_samples=50, progress_bar=False)
+        mcmc.run(key, Push(), init_params={"z": z})
+        return mcmc.get_samples()
+
+    def run_nuts(key, num_samples):
+        z, x = np.float32([[0.9, 0.6]]), np.zeros((0, 2), np.float32)
+        for block_key in jax.random.split(key, num_samples // 50):
+            more = fifty_draws(block_key, z[-1])
+            z, x = np.concatenate([z, more["z"]]), np.concatenate([x, more["x"]])
+            lessons.watch(len(x), x)  # shows them on this page
+        return z[1:], x
+
+    return (run_nuts,)
+
+
+@app.cell
+def _(key, own_length, run_nuts):
+    own_z, own_x = run_nuts(key, num_samples=own_length.value)
+    return own_x, own_z
+
+
+@app.cell(hide_code=True)
+def _(mo, np, own_x, own_z, plots, scores, setting, sharpness):
+    own_score = scores.board(np.asarray(own_x)[None], sharpness.value)
+    _seams = (
+        " The gaps between the cells have become thin seams in z, which a trajectory seldom crosses. The chain is exact in the long run, and this is not the long run."
+        if own_score.cells_found < 8 or own_score.total_variation > 0.15
+        else ""
+    )
+    mo.vstack(
+        [
+            plots.row(
+                [
+                    plots.draws(
+                        own_z,
+                        "by hand",
+                        "Our chain, in z",
+                        labels=("z₁", "z₂"),
+                        large=True,
+                        extent=3.0,
+                    ),
+                    plots.draws(
+                        own_x, "by hand", "Pushed to x", board=True, large=True, extent=3.0
+                    ),
+                ]
+            ),
+            mo.md(
+                f"Its {len(own_x):,} draws found **{own_score.cells_found} of the 8** cells, and {own_score.total_variation:.0%} of their mass is in the wrong cell ({setting}).{_seams}"
+            ),
+        ]
+    )
 
 
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    `flowlib.neutra(key, target, flow)` is the first model in one call. Between NUTS trajectories it also proposes **jumps**, fresh draws of the base that pass a Metropolis test. Turn them off to see NeuTra as published: the gaps between cells become thin seams in $z$, which trajectories seldom cross, so the chains must be far longer. Below, `trial` runs a sampler and records what its draws cost. These controls set every run through a flow on the board.
+    ## The same in one call
+
+    `flowlib.neutra` samples the same pullback, in several chains, tunes its steps, and checks its draws. It also adds **jumps**: before each trajectory it proposes a fresh draw of the base, with a Metropolis test. A jump crosses the seams. Turn them off to see NeuTra as published.
     """)
 
 
@@ -250,9 +394,9 @@ def _(choices):
     return acceptance, chains, jumps, length, tree_depth, warmup
 
 
-@app.cell(hide_code=True)
+@app.cell
 def _(acceptance, chains, jumps, length, tree_depth, warmup):
-    sampling = {
+    options = {
         "jumps": jumps.value,
         "num_chains": chains.value,
         "num_warmup": warmup.value,
@@ -260,33 +404,85 @@ def _(acceptance, chains, jumps, length, tree_depth, warmup):
         "max_tree_depth": tree_depth.value,
         "target_accept_prob": acceptance.value,
     }
-    return (sampling,)
+    return (options,)
+
+
+@app.cell
+def _(board, flow, flowlib, key, options):
+    right = flowlib.neutra(key, board, flow, **options)
+    return (right,)
+
+
+@app.cell(hide_code=True)
+def _(mo):
+    mo.md(r"""
+    Beside it goes plain NUTS, at its default settings. Its gradients cost next to nothing, so it gets long chains.
+    """)
+
+
+@app.cell
+def _(board, flowlib, key):
+    plain = flowlib.nuts(key, board, num_samples=15_000)
+    return (plain,)
+
+
+@app.cell(hide_code=True)
+def _(films, flow, np, right):
+    right_z = np.asarray(flow.inverse(right.samples["x"][:, : films.DRAWS_SHOWN]))
+    return (right_z,)
+
+
+@app.cell(hide_code=True)
+def _(films, plain, right, right_z):
+    films.chains(right_z, right.samples["x"], plain.samples["x"], ["x₁", "x₂"], board=True)
+
+
+@app.cell(hide_code=True)
+def _(mo):
+    mo.md(r"""
+    ## The mistake that looks like success
+
+    It is tempting to draw $x$ from the flow, whose density is $q$, and add the target $p$ as a factor. That samples the product $q \cdot p$, which is about $p^2$. Giving $z$ a wide normal "dummy" prior is a milder form of the same mistake.
+    """)
+
+
+@app.cell
+def _(board, dist, flow, flowlib, jnp, numpyro):
+    def mistaken_model():
+        z = numpyro.sample("z", dist.Normal(jnp.zeros(2), 1).to_event(1))  # wrong: q is now a prior
+        x = numpyro.deterministic("x", flow.forward(z))
+        numpyro.factor("target", board.log_density(x))
+
+    mistaken = flowlib.Target.from_numpyro(mistaken_model)
+    return (mistaken,)
+
+
+@app.cell
+def _(flowlib, flows, key, mistaken, options):
+    # This model is in z already, so its jumps go through the identity.
+    wrong = flowlib.neutra(key, mistaken, flows.Affine([0.0, 0.0], 1.0), **options)
+    return (wrong,)
 
 
 @app.cell(hide_code=True)
 def _(
-    board,
-    cached,
-    key,
-    matched,
-    mistaken_model,
+    exact,
+    jumps,
+    lessons,
     mo,
-    neutra_model,
-    sampling,
-    trial,
+    plots,
+    right,
+    scores,
+    setting,
+    sharpness,
+    wrong,
 ):
-    right = cached(trial)(key, neutra_model, model_args=(matched, board), **sampling)
-    wrong = cached(trial)(key, mistaken_model, model_args=(matched, board), **sampling)
-    mo.show_code()
-    return right, wrong
-
-
-@app.cell(hide_code=True)
-def _(exact, mo, plots, right, scores, setting, sharpness, wrong):
-    right_score, wrong_score = (scores.board(_run.x, sharpness.value) for _run in (right, wrong))
+    right_score, wrong_score = (
+        scores.board(_run.samples["x"], sharpness.value) for _run in (right, wrong)
+    )
     _pictures = [
         plots.draws(
-            _run.x,
+            _run.samples["x"],
             _method,
             _title,
             f"{_score.mass:.1%} on filled cells; checks {plots.verdict(_run.problems)}",
@@ -310,490 +506,66 @@ def _(exact, mo, plots, right, scores, setting, sharpness, wrong):
         _words.append(
             "It passes every check: R-hat and its kin test that the chains sample the model, not that the model is the right one."
         )
-    if right.problems or abs(right_score.mass - exact) > 3 * right_score.mass_error:
-        _words.append("NeuTra's own chains are too short here: raise the draws, or turn jumps on.")
+    if right.problems:
+        _words.append(
+            "NeuTra's own run failed a check. "
+            + lessons.advice(right.problems, jumps=jumps.value, flow="*Steps* for the flow")
+        )
     mo.vstack([plots.row(_pictures), mo.md(" ".join(_words))])
 
 
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    ## Fitting a flow without draws
+    ## What was gained?
 
-    Flow matching needed draws of the target, and for a real posterior those are the very thing we lack. All we have is the density. **Variational inference** needs no more: it draws from the flow $q$, and minimises the reverse KL divergence,
-
-    $$\mathbb{E}_{x \sim q} \log \frac{q(x)}{\tilde p(x)} = \mathrm{KL}(q \,\Vert\, p) - \log Z,$$
-
-    where $Z$ is the constant that normalises $\tilde p$. The average is over the flow's own draws. Mass where the target has none is punished hard, but a cell that the flow never visits sends it no gradient, and costs only $\log(8/7)$. So reverse KL **drops modes**. **Annealing** starts on a blurred board, which is one hill, and sharpens it in stages.
-
-    The guide here is a BNAF, a flow built from monotone neural networks (De Cao et al. 2019, arXiv:1904.04676).
+    Total variation is the share of the mass that is in the wrong cell, with the outside as one more cell. Effective draws are those of the worse coordinate, and their cost leaves out the fit and the warm-up.
     """)
 
 
 @app.cell(hide_code=True)
-def _(choices):
-    seeds = choices.menu("seeds", [1, 2, 3, 5], 3, "Seeds, here and below")
-    seeds
-    return (seeds,)
-
-
-@app.cell(hide_code=True)
-def _(choices):
-    _steps = [250, 1000, 2500, 5000, 10_000, 15_000]
-    bnaf_steps = choices.slider("bnaf_steps", _steps, 2500, "BNAF steps")
-    bnaf_depth = choices.menu("bnaf_depth", [1, 2, 4], 2, "Layers")
-    bnaf_width = choices.menu("bnaf_width", [8, 16, 32, 64], 16, "Width")
-    bnaf_particles = choices.menu("bnaf_particles", [32, 64], 64, "Draws a step")
-    bnaf_rate = choices.menu("bnaf_rate", [0.002, 0.01, 0.025], 0.025, "Learning rate")
-    choices.row(bnaf_steps, bnaf_depth, bnaf_width, bnaf_particles, bnaf_rate)
-    return bnaf_depth, bnaf_particles, bnaf_rate, bnaf_steps, bnaf_width
-
-
-@app.cell(hide_code=True)
 def _(
-    bnaf_depth,
-    bnaf_particles,
-    bnaf_rate,
-    bnaf_steps,
-    bnaf_width,
-    board,
-    cached,
-    flows,
-    key,
-    mo,
-    seeds,
-    sharpness,
-    sweep,
-    targets,
-):
-    def bnaf(key, size):
-        return flows.bnaf(key, 2, num_layers=size[0], hidden=(size[1], size[1]))
-
-    stages = [s for s in (2, 5, 10, 20) if s < sharpness.value]
-    _size = (bnaf_depth.value, bnaf_width.value)
-    direct, annealed = (
-        # sweep calls flowlib.fit_variational(key, board, flow, anneal=...) for each seed.
-        cached(sweep)(
-            key,
-            board,
-            bnaf,
-            [_size],
-            anneal=_easier,
-            num_seeds=seeds.value,
-            num_steps=bnaf_steps.value,
-            num_particles=bnaf_particles.value,
-            learning_rate=bnaf_rate.value,
-        )[_size]
-        for _easier in ([], [targets.checkerboard(s) for s in stages])
-    )
-    mo.show_code()
-    return annealed, direct, stages
-
-
-@app.cell(hide_code=True)
-def _(plots, scores, sharpness):
-    def found(runs):
-        return [scores.board(run.draws, sharpness.value).cells_found for run in runs]
-
-    def gallery(title, method, runs):
-        notes = [
-            f"{n} cells" if run.fit else "diverged"
-            for n, run in zip(found(runs), runs, strict=True)
-        ]
-        return plots.strip(
-            title,
-            [
-                plots.thumbnail(run.draws, method, note, extent=3.0)
-                for run, note in zip(runs, notes, strict=True)
-            ],
-        )
-
-    return found, gallery
-
-
-@app.cell(hide_code=True)
-def _(
-    annealed,
-    direct,
-    found,
-    gallery,
-    mo,
-    plots,
-    scores,
-    setting,
-    sharpness,
-    stages,
-):
-    best_bnaf = min(annealed, key=lambda run: run.loss)
-    _stages = best_bnaf.fit.stages if best_bnaf.fit else ()
-    _names = dict(zip(_stages, [f"s={s}" for s in [*stages, sharpness.value]], strict=False))
-    _direct, _annealed = (
-        [scores.board(run.draws, sharpness.value).total_variation for run in runs]
-        for runs in (direct, annealed)
-    )
-    if len(direct) < 3:
-        _lesson = "So few seeds cannot show whether annealing helps."
-    elif max(_annealed) < min(_direct):
-        _lesson = "**Every annealed fit is better than every direct one.**"
-    elif min(_annealed) > max(_direct):
-        _lesson = "**Here annealing does harm**: it leaves too few steps for the real board."
-    else:
-        _lesson = "The two ranges overlap, so **these runs show no sure gain from annealing**."
-    _curves = [
-        plots.losses(
-            {title: ("BNAF", [run.fit.losses for run in runs if run.fit])},
-            title,
-            ylabel="KL, in nats",
-            top=1.5,
-            stages=marks,
-        )
-        for title, runs, marks in [
-            ("Without annealing", direct, {}),
-            ("With annealing", annealed, _names),
-        ]
-    ]
-    mo.vstack(
-        [
-            plots.row(
-                [
-                    gallery("Without annealing, by seed", "BNAF", direct),
-                    gallery("With annealing, by seed", "BNAF", annealed),
-                ]
-            ),
-            plots.row(_curves),
-            mo.md(
-                f"All 8 cells were found by **{found(direct).count(8)} of {len(direct)}** seeds without annealing, and **{found(annealed).count(8)} of {len(annealed)}** with it ({setting}). "
-                "A cell counts as found when it has a quarter of its exact share. "
-                f"From {min(_direct):.0%} to {max(_direct):.0%} of the mass is in the wrong cell without annealing, and from {min(_annealed):.0%} to {max(_annealed):.0%} with it. {_lesson} "
-                "The annealed loss is measured from each stage's own board, and jumps when that sharpens."
-            ),
-        ]
-    )
-    return (best_bnaf,)
-
-
-@app.cell(hide_code=True)
-def _(mo):
-    mo.md(r"""
-    ## IAF, and NeuTra through the best
-
-    The NeuTra paper uses an inverse autoregressive flow, or IAF (Kingma et al. 2016, arXiv:1606.04934). Each layer shifts and scales one coordinate by a function of the other. We fit it with no annealing, over several depths and seeds. Then we pick the fit with the lowest loss on fresh draws, a choice that needs no knowledge of the truth.
-    """)
-
-
-@app.cell(hide_code=True)
-def _(choices):
-    iaf_depths = choices.several("iaf_depths", [2, 4, 8, 16], [4, 8], "IAF depths")
-    iaf_steps = choices.slider("iaf_steps", [250, 1000, 3000, 8000], 3000, "Steps")
-    iaf_rate = choices.menu("iaf_rate", [0.002, 0.005, 0.01], 0.01, "Learning rate")
-    choices.row(iaf_depths, iaf_steps, iaf_rate)
-    return iaf_depths, iaf_rate, iaf_steps
-
-
-@app.cell(hide_code=True)
-def _(iaf_depths, mo):
-    depths = sorted(set(iaf_depths.value)) or [4]
-    mo.md("" if iaf_depths.value else f"No depth is chosen, so this is with {depths[0]} layers.")
-    return (depths,)
-
-
-@app.cell(hide_code=True)
-def _(
-    board,
-    cached,
-    depths,
-    flows,
-    iaf_rate,
-    iaf_steps,
-    key,
-    mo,
-    seeds,
-    sweep,
-):
-    def iaf(key, depth):
-        return flows.iaf(key, 2, num_layers=depth, hidden=(16, 16))
-
-    iafs = cached(sweep)(
-        key,
-        board,
-        iaf,
-        depths,
-        num_seeds=seeds.value,
-        num_steps=iaf_steps.value,
-        learning_rate=iaf_rate.value,
-    )
-    best_depth, best_iaf = min(
-        ((depth, run) for depth, runs in iafs.items() for run in runs),
-        key=lambda pair: pair[1].loss,
-    )
-    mo.show_code()
-    return best_depth, best_iaf, iafs
-
-
-@app.cell(hide_code=True)
-def _(best_depth, best_iaf, found, gallery, iafs, mo, plots, setting):
-    _found = [n for runs in iafs.values() for n in found(runs)]
-    mo.vstack(
-        [
-            plots.row(
-                [gallery(f"{depth} layers, by seed", "IAF", runs) for depth, runs in iafs.items()]
-            ),
-            mo.md(
-                f"The {len(_found)} fits found from {min(_found)} to {max(_found)} cells ({setting}). The lowest loss, {best_iaf.loss:.2f}, belongs to one with **{best_depth} layers**, which found {found([best_iaf])[0]}."
-            ),
-        ]
-    )
-
-
-@app.cell(hide_code=True)
-def _(best_iaf, board, cached, flows, key, mo, sampling, trial):
-    iaf_flow = (
-        best_iaf.fit.flow if best_iaf.fit else flows.iaf(key, 2)
-    )  # untrained, if all diverged
-    # An IAF's gradients are cheap, so its chains are longer. trial calls flowlib.neutra.
-    _longer = {"num_samples": 10 * sampling["num_samples"], "num_warmup": 500}
-    through_iaf = cached(trial)(key, board, iaf_flow, **sampling | _longer)
-    mo.show_code()
-    return iaf_flow, through_iaf
-
-
-@app.cell(hide_code=True)
-def _(
-    best_iaf,
+    corner_drop,
     exact,
-    found,
+    lessons,
     mo,
-    plots,
-    scores,
-    setting,
-    sharpness,
-    through_iaf,
-):
-    _each = [scores.board(chain, sharpness.value).cells_found for chain in through_iaf.x]
-    _problems = "".join(f"\n- {problem}" for problem in through_iaf.problems)
-    mo.vstack(
-        [
-            plots.row(
-                [
-                    plots.cells(chain, "NeuTra", f"Chain {index + 1}", f"{_each[index]} cells")
-                    for index, chain in enumerate(through_iaf.x)
-                ],
-                least=140,
-            ),
-            mo.md(
-                f"Each filled cell should hold {exact / 8:.0%} of every chain. Together the chains found **{scores.board(through_iaf.x, sharpness.value).cells_found} of 8** cells ({setting}). "
-                + "NeuTra is exact in the long run, but a cell that the flow dropped is squeezed into a sliver or a far tail of $z$, which a chain seldom enters and seldom leaves. "
-                * (found([best_iaf])[0] < 8)
-                + (
-                    f"The run's `problems` say:\n{_problems}"
-                    if _problems
-                    else "No check on this run failed."
-                )
-            ),
-        ]
-    )
-
-
-@app.cell(hide_code=True)
-def _(mo):
-    mo.md(r"""
-    ## The forces, through any of these flows
-
-    Drag the point in either panel. In $x$ the arrow is the **score** $\nabla_x \log \tilde p$, which plain HMC follows. In $z$ there are three:
-
-    - $J^\top \nabla_x \log \tilde p$ is the score, **pulled back** through the flow.
-    - $\nabla_z \log \lvert\det J\rvert$ points toward where the flow **expands volume**.
-    - Their **sum** is the force that NeuTra follows. With a perfect flow it is $-z$.
-    """)
-
-
-@app.cell(hide_code=True)
-def _(choices):
-    shown = choices.menu("flow", ["best IAF", "annealed BNAF", "flow matching"], "best IAF", "Flow")
-    shown
-    return (shown,)
-
-
-@app.cell(hide_code=True)
-def _(
-    GradientViewer,
-    best_bnaf,
-    best_iaf,
-    board,
-    iaf_flow,
-    matched,
-    mo,
-    pushed,
-    scores,
-    sharpness,
-    shown,
-):
-    _flow, _draws = {
-        "best IAF": (iaf_flow, best_iaf.draws),
-        "annealed BNAF": (best_bnaf.fit and best_bnaf.fit.flow, best_bnaf.draws),
-        "flow matching": (matched, pushed),
-    }[shown.value]
-    mo.stop(_flow is None, mo.callout("That fit diverged. Lower its learning rate.", kind="warn"))
-    viewer = GradientViewer(board, _flow, remember="neutra")
-    _dropped = 8 - scores.board(_draws, sharpness.value).cells_found
-    _where = f"a cell that this flow dropped ({_dropped} of the 8)" if _dropped else "an empty cell"
-    mo.vstack(
-        [mo.md(f"Drag $x$ into {_where}, and see how far from $-z$ the sum is there."), viewer]
-    )
-
-
-@app.cell(hide_code=True)
-def _(mo):
-    mo.md(r"""
-    ## Every method, side by side
-
-    Total variation is the share of the mass that is in the wrong cell, with the outside as one more cell. Effective draws are those of the worse coordinate, and their cost leaves out fitting, compiling and warm-up. A flow's own draws are independent but biased, so they have no such figure. Plain NUTS keeps its default settings and, since its gradients cost next to nothing, gets chains forty times as long. `flowlib.infer` is given only the density, and fits its own flow.
-    """)
-
-
-@app.cell(hide_code=True)
-def _(board, cache, cached, flowlib, key, length, mo, trial):
-    plain = cached(trial)(key, board, num_samples=40 * length.value)  # calls flowlib.nuts
-    inferred, infer_seconds = cache.timed(flowlib.infer)(key, board)
-    mo.show_code()
-    return infer_seconds, inferred, plain
-
-
-@app.cell(hide_code=True)
-def _(
-    Trial,
-    base,
-    best_bnaf,
-    best_iaf,
-    exact,
-    infer_seconds,
-    inferred,
-    mo,
+    ode,
     plain,
     plots,
-    pushed,
     right,
     scores,
     setting,
     sharpness,
-    through_iaf,
-    truth,
 ):
-    _ess = inferred.min_ess
-    _infer = Trial(
-        inferred.samples["x"], _ess, inferred.r_hat["x"].max(), inferred.num_divergences, inferred.problems,
-        per_gradient=_ess / inferred.num_gradients, per_second=_ess / infer_seconds,
-    )  # fmt: skip
-    _methods = {
-        "True draws": ("truth", truth[: len(base)], None),
-        "Plain NUTS": ("NUTS", plain.x, plain),
-        "Flow matching": ("flow matching", pushed, None),
-        "NeuTra, flow matching": ("NeuTra", right.x, right),
-        "Annealed BNAF": ("BNAF", best_bnaf.draws[: len(base)], None),
-        "Best IAF": ("IAF", best_iaf.draws[: len(base)], None),
-        "NeuTra, best IAF": ("NeuTra", through_iaf.x, through_iaf),
-        "infer, all costs counted": ("infer", _infer.x, _infer),
+    _runs = {"plain NUTS": plain, "NeuTra": right}
+    marks = {
+        _name: scores.board(_run.samples["x"], sharpness.value) for _name, _run in _runs.items()
     }
-    marks = {name: scores.board(x, sharpness.value) for name, (_, x, _) in _methods.items()}
+    rates = {_name: scores.draws_per_gradient(_run) for _name, _run in _runs.items()}
     _rows = [
         {
-            "method": name,
-            "checks": plots.verdict(run.problems) if run else "–",
-            f"on filled cells (exact: {exact:.1%})": f"{marks[name].mass:.1%}\u00a0±\u00a0{marks[name].mass_error:.1%}",
-            "cells found": marks[name].cells_found,
-            "total variation": f"{marks[name].total_variation:.3f}",
-            "effective draws a gradient": f"{run.per_gradient:.2g}" if run else "–",
-            "effective draws a second": f"{run.per_second:,.0f}" if run else "–",
-            "draws": f"{x.size // 2:,}",
+            "method": _name,
+            "checks": plots.verdict(_run.problems),
+            f"on filled cells (exact: {exact:.1%})": f"{marks[_name].mass:.1%}\u00a0±\u00a0{marks[_name].mass_error:.1%}",
+            "cells found": marks[_name].cells_found,
+            "total variation": f"{marks[_name].total_variation:.3f}",
+            "effective draws a gradient": f"{rates[_name]:.2g}",
+            "draws": f"{_run.samples['x'].size // 2:,}",
         }
-        for name, (_, x, run) in _methods.items()
+        for _name, _run in _runs.items()
     ]
-    _pictures = [
-        plots.draws(x, method, name, board=True, extent=3.0)
-        for name, (method, x, _) in _methods.items()
-    ]
-    mo.vstack([plots.row(_pictures, least=140), plots.table(_rows, setting)])
-    return (marks,)
-
-
-@app.cell(hide_code=True)
-def _(marks, mo, plain, right, setting):
-    _speed = plain.per_second / right.per_second
-    _heading = "Plain NUTS needs longer chains" if plain.problems else "Plain NUTS does well"
-    _race = f"NeuTra through the flow-matching flow made {right.per_gradient / plain.per_gradient:.3g} times as many effective draws a gradient, but each of its gradients solves an ODE. By the second, **{'plain NUTS' if _speed > 1 else 'NeuTra'} was {max(_speed, 1 / _speed):,.1f} times as fast**, before counting the fit, or the exact draws that the fit needed."
-    if plain.problems or right.problems:
-        _race = "A run that fails its checks has no speed to compare. Raise the draws a chain."
-    mo.md(rf"""
-    ## The honest lesson
-
-    ### {_heading} on this board
-
-    The filled cells touch at their corners, where the log density drops by only $\log 2$, so a chain can walk from each to the next. In this run ({setting}) plain NUTS found **{marks["Plain NUTS"].cells_found} of 8** cells. {_race}
-    """)
-
-
-@app.cell(hide_code=True)
-def _(mo):
-    mo.md(r"""
-    ### A funnel is what NeuTra is for
-
-    In Neal's funnel, $v \sim N(0, 3^2)$ sets the scale $e^{v/2}$ of nine other coordinates. No one step size suits both its neck and its mouth. But it has one mode, and an IAF can straighten it.
-    """)
-
-
-@app.cell(hide_code=True)
-def _(cached, flowlib, jax, key, mo, seeds, targets, trial):
-    _funnel, funnels = targets.funnel(10), {"NUTS": [], "NeuTra": []}
-    for _key in jax.random.split(key, seeds.value):
-        _flow = cached(flowlib.fit_variational)(_key, _funnel, num_steps=2000).flow
-        funnels["NUTS"].append(cached(trial)(_key, _funnel, num_warmup=300, num_samples=500))
-        funnels["NeuTra"].append(cached(trial)(_key, _funnel, _flow, jumps=True))
-    mo.show_code()
-    return (funnels,)
-
-
-@app.cell(hide_code=True)
-def _(funnels, mo, np, plots, seed):
-    funnel_gain = float(
-        np.median(
-            [
-                a.per_gradient / b.per_gradient
-                for a, b in zip(funnels["NeuTra"], funnels["NUTS"], strict=True)
-            ]
-        )
+    _race = (
+        f"For each gradient, {lessons.comparison(rates)}. "
+        f"But each of NeuTra's gradients goes through {4 * (len(ode.times) - 1)} calls of a neural network, and its flow needed exact draws."
     )
+    if plain.problems or right.problems:
+        _race = "A run that fails its checks has no speed to compare."
     mo.vstack(
         [
-            plots.row(
-                [
-                    plots.draws(
-                        runs[0].x[..., [1, 0]],
-                        name,
-                        f"{name}, first run",
-                        extent=(-10, 10, -10, 10),
-                        labels=("x₁", "v"),
-                    )
-                    for name, runs in funnels.items()
-                ],
-                least=140,
-            ),
-            plots.table(
-                [
-                    {
-                        "method": f"{name},\u00a0run\u00a0{index + 1}",
-                        "checks": plots.verdict(run.problems),
-                        "in the neck (exact: 15.9%)": f"{(run.x[..., 0] < -3).mean():.1%}",
-                        "effective draws a gradient": f"{run.per_gradient:.4f}",
-                        "R-hat": f"{run.r_hat:.2f}",
-                        "divergences": run.divergences,
-                    }
-                    for name, runs in funnels.items()
-                    for index, run in enumerate(runs)
-                ],
-                f"The funnel in ten dimensions, from seed {seed.value}",
-            ),
+            plots.table(_rows, setting),
             mo.md(
-                f"The neck is where v < −3, one standard deviation down. NeuTra passed its checks in **{sum(not run.problems for run in funnels['NeuTra'])} of {len(funnels['NeuTra'])}** runs, and plain NUTS in **{sum(not run.problems for run in funnels['NUTS'])}**. Even if the effective draws of a failed run are taken on trust, NeuTra made {funnel_gain:,.0f} times as many a gradient, in the median run."
+                f"The filled cells touch at their corners, where the log density drops by only {corner_drop:.2f}, so a chain can walk from each to the next. Plain NUTS found **{marks['plain NUTS'].cells_found} of the 8** cells. {_race} "
+                "[The next lesson](?file=variational.py) has targets on which plain NUTS fails."
             ),
         ]
     )
@@ -802,56 +574,23 @@ def _(funnels, mo, np, plots, seed):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    ### NeuTra cannot find what its flow has missed
+    ## Launch your own trajectories
 
-    Two equal normal modes lie far apart, one of them near where the flow starts. Reverse KL tends to settle on that one, and the chains start from the flow.
+    Drag the point in either panel, and press **Launch HMC** to send one trajectory through the flow and one without it, from the same point and momentum. Try a larger step size: which of them fails first? In $z$ the arrows are the score, pulled back; the pull toward where the flow expands volume; and their sum, which NeuTra follows.
     """)
 
 
 @app.cell(hide_code=True)
-def _(cached, flowlib, jax, key, mo, np, seeds, targets, trial):
-    means = np.array([[-3.0, 0.0], [13.0, 0.0]])
-    _target, distant = targets.gaussian_mixture(means, 1.0), []
-    for _key in jax.random.split(key, seeds.value):
-        _flow = cached(flowlib.fit_variational)(_key, _target, num_steps=1000).flow
-        distant.append(cached(trial)(_key, _target, _flow))
-    mo.show_code()
-    return distant, means
+def _(GradientViewer, board, flow):
+    GradientViewer(board, flow, remember="neutra")
 
 
 @app.cell(hide_code=True)
-def _(distant, means, mo, plots, scores):
-    far_shares = [float(scores.mode_shares(run.x, means)[1]) for run in distant]
-    _missed = [
-        run for run, share in zip(distant, far_shares, strict=True) if share < scores.FOUND / 2
-    ]
-    _silent = (
-        f" Their R-hat was at most **{max(run.r_hat for run in _missed):.2f}**, and {sum(not run.problems for run in _missed)} of them passed every check."
-        if _missed
-        else ""
-    )
+def _(lessons, mo):
     mo.vstack(
         [
-            plots.row(
-                [
-                    plots.draws(
-                        run.x,
-                        "NeuTra",
-                        f"Run {index + 1}: R-hat {run.r_hat:.2f}",
-                        f"{far_shares[index]:.0%} in the far mode; checks {plots.verdict(run.problems)}",
-                        extent=(-8, 18, -13, 13),
-                        marks=means,
-                    )
-                    for index, run in enumerate(distant)
-                ],
-                least=140,
-            ),
-            mo.md(
-                f"Each cross should have half of the draws. **{len(_missed)} of {len(distant)}** runs missed the far mode.{_silent} "
-                "R-hat compares chains with each other, and chains that share a flow share its blind spot.\n\n"
-                "A flow repairs *geometry*. Finding modes takes a *search*, which `flowlib.infer` adds: try it on [your own model](?file=your_model.py). "
-                "Or go on to [the crescent](?file=crescent.py), to see which flows keep their modes."
-            ),
+            lessons.script_button("neutra_script.py"),
+            mo.md("Next: [fit a flow with no draws at all](?file=variational.py)."),
         ]
     )
 

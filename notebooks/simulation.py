@@ -5,7 +5,7 @@
 # theme = "system"
 #
 # [tool.marimo.opengraph]
-# title = "5. Posteriors from simulations"
+# title = "7. Posteriors from simulations"
 # description = "No likelihood? Spend a thousand runs of your simulator where they matter, and check that the posterior can be trusted."
 # ///
 
@@ -48,33 +48,51 @@ def _(mo):
         print(_advice, file=sys.stderr)
         mo.stop(True, mo.callout(mo.md(_advice), kind="danger"))
 
+    from flowlib import lessons
+
+    lessons.cover("simulation", "Runs, in red, close in on a posterior of two moons.")
+    return (lessons,)
+
+
+@app.cell(hide_code=True)
+def _(lessons):
+    from flowlib.widgets import choices
+
+    lessons.start()
+    return (choices,)
+
+
+@app.cell(hide_code=True)
+def _():
+    import functools
+
     import jax
     import numpy as np
     import numpyro.distributions as dist
 
     import flowlib
-    from flowlib import cache, plots
-    from flowlib.cache import cached
-    from flowlib.plots import calibration
+    from flowlib import plots
+    from flowlib.lessons import trying
+    from flowlib.plots import calibration, pairs
     from flowlib.simulation import tasks
     from flowlib.simulation.truncation import Prior
-    from flowlib.widgets import choices, films
+    from flowlib.widgets import downloads, exporting, films
 
-    cache.keep_compilations()
-    plots.NOTEBOOK_STYLE
     return (
         Prior,
-        cache,
-        cached,
         calibration,
-        choices,
         dist,
+        downloads,
+        exporting,
         films,
         flowlib,
+        functools,
         jax,
         np,
+        pairs,
         plots,
         tasks,
+        trying,
     )
 
 
@@ -98,15 +116,14 @@ def _(dist, jax, np):
 
 
 @app.cell(hide_code=True)
-def _():
-    versions = []  # of your simulator, in this session
-    return (versions,)
+def _(my_observed, my_prior, my_simulator, trying):
+    trying.simulator(my_simulator, my_prior, my_observed)
 
 
 @app.cell(hide_code=True)
 def _():
-    sizes = {"training": {}, "draws": 2000, "weighted": 2000, "checks": 200, "ranked": 30}
-    return (sizes,)
+    versions = []  # of your simulator, in this session
+    return (versions,)
 
 
 @app.cell(hide_code=True)
@@ -115,18 +132,27 @@ def _(choices, my_observed, my_prior, my_simulator, tasks, versions):
     if len(versions) > 1:  # it has been edited, so it is the one to show
         choices.remember("task", "Your simulator")
     del versions[:-1]
-    _tasks = {"Your simulator": None} | {_task.name: _task for _task in tasks.ALL.values()}
-    choice = choices.menu("task", _tasks, tasks.two_moons, "Simulator")
-    budget = choices.menu(
-        "budget", {f"{_n:,}": _n for _n in (300, 1000, 3000, 10_000)}, 1000, "Runs"
-    )
+    _names = ["Your simulator", *(_task.name for _task in tasks.ALL.values())]
+    choice = choices.menu("task", _names, "Your simulator", "Simulator")
+    _budgets = {f"{_n:,}": _n for _n in (300, 1000, 3000, 10_000)}
+    budget = choices.menu("budget", _budgets, 1000, "num_simulations")
     choices.row(choice, budget)
     return budget, choice
 
 
 @app.cell(hide_code=True)
-def _(budget, choice, jax, mo, my_observed, my_prior, my_simulator, plots):
-    task = choice.value
+def _(
+    budget,
+    choice,
+    jax,
+    mo,
+    my_observed,
+    my_prior,
+    my_simulator,
+    plots,
+    tasks,
+):
+    task = next((_task for _task in tasks.ALL.values() if _task.name == choice.value), None)
     if task is None:
         prior, simulator, observed = my_prior, my_simulator, my_observed
         _story = "This is the cell marked YOUR SIMULATOR. To put your own there, run `flowlib copy work`, then `marimo edit work/simulation.py`."
@@ -141,35 +167,15 @@ def _(budget, choice, jax, mo, my_observed, my_prior, my_simulator, plots):
 
 
 @app.cell(hide_code=True)
-def _(jax, np, plots, prior, task, tasks):
-    prior_draws = np.asarray(prior.sample(jax.random.key(1), (4000,)), float).reshape(4000, -1)
+def _(Prior, np, prior, task, tasks):
+    prior_draws = Prior(prior).sample(np.random.default_rng(1), 4000)
     names = [
         f"θ{_n}".translate(str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉"))
         for _n in range(1, 1 + prior_draws.shape[1])
     ]
-    # The parameters that are drawn. SLCP's four modes lie in its third and fourth.
+    # The parameters that are drawn first. SLCP's four modes lie in its third and fourth.
     pair = [2, 3] if task is tasks.slcp else [0, 1][: len(names)]
-
-    def picture(draws, method, title, note="", *, around=prior_draws, truth=None, large=False):
-        """Draws of the pair, in a window that holds the draws `around`."""
-        shown = np.asarray(draws)[:, pair]
-        low, high = np.quantile(around[:, pair], [0.001, 0.999], axis=0)
-        window = np.column_stack([low - (high - low) / 20, high + (high - low) / 20]).ravel()
-        if len(pair) == 1:
-            heights, edges = np.histogram(shown, 60, window, density=True)
-            curve = {title: (method, (edges[1:] + edges[:-1]) / 2, heights)}
-            return plots.curves(curve, title, note, labels=(names[0], "density"))
-        return plots.draws(
-            shown, method, title, note, extent=tuple(window), labels=(names[pair[0]], names[pair[1]]),
-            marks=None if truth is None else truth[pair], large=large,
-        )  # fmt: skip
-
-    return names, pair, picture, prior_draws
-
-
-@app.cell(hide_code=True)
-def _(picture, prior_draws):
-    picture(prior_draws, "truth", "The prior", large=True)
+    return names, pair, prior_draws
 
 
 @app.cell(hide_code=True)
@@ -182,24 +188,44 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(budget, cache, flowlib, jax, mo, observed, prior, simulator):
-    fit, seconds = cache.timed(flowlib.fit_sequential)(
-        jax.random.key(2), simulator, prior, observed, num_simulations=budget.value
+def _(
+    budget,
+    flowlib,
+    functools,
+    jax,
+    lessons,
+    mo,
+    observed,
+    prior,
+    simulator,
+):
+    fit = flowlib.fit_sequential(
+        jax.random.key(2),
+        simulator,
+        prior,
+        observed,
+        num_simulations=budget.value,
+        callback=functools.partial(lessons.watch, observed=observed),
     )
     mo.show_code()
-    return fit, seconds
+    return (fit,)
 
 
 @app.cell(hide_code=True)
-def _(fit, mo, plots, seconds, setting):
+def _(fit, mo, plots, setting):
     _failed = f" {fit.num_failed:,} runs failed, and were left out." * bool(fit.num_failed)
     if fit.problems:
         _lines = [plots.text(str(_problem)) for _problem in fit.problems]
+        _options = "`num_simulations` has a menu above. Any other option that is named here is an argument of the call, which you can edit in your own copy."
         _verdict = mo.vstack(
-            [mo.md(f"**Do not trust this posterior** ({setting}).{_failed}"), *_lines]
+            [
+                mo.md(f"**Do not trust this posterior** ({setting}).{_failed}"),
+                *_lines,
+                mo.md(_options),
+            ]
         )
     else:
-        _verdict = mo.md(f"**No check failed** ({setting}, {seconds:.0f} s).{_failed}")
+        _verdict = mo.md(f"**No check failed** ({setting}).{_failed}")
     mo.callout(_verdict, kind="warn" if fit.problems else "success")
 
 
@@ -209,35 +235,57 @@ def _(films, fit, names, pair):
 
 
 @app.cell(hide_code=True)
-def _(
-    fit,
-    jax,
-    mo,
-    np,
-    observed,
-    picture,
-    plots,
-    prior_draws,
-    setting,
-    sizes,
-    task,
-):
-    exact = task and task.reference(jax.random.key(3), observed, sizes["draws"])
-    learned = fit.draws[-1][: sizes["draws"]]
+def _(mo):
+    mo.md(r"""
+    ## The posterior
+    """)
 
+
+@app.cell(hide_code=True)
+def _(np, task):
     def inside(draws, x, reference):
         """The share of draws in the region that holds the densest 90% of the exact posterior."""
         log_density = task.target(x).log_density
-        return np.mean(np.asarray(log_density(draws)) > np.quantile(log_density(reference), 0.1))
+        return float(
+            np.mean(np.asarray(log_density(draws)) > np.quantile(log_density(reference), 0.1))
+        )
 
-    _pictures = [picture(learned, "flow matching", "Learned posterior", around=learned, large=True)]
-    _narrower = prior_draws.std(0) / learned.std(0)
-    _words = f"By standard deviation, each parameter is at least {_narrower.min():.1f} times as narrow as in the prior ({setting})."
-    if task:
-        _pictures.append(picture(exact, "truth", "Exact posterior", around=learned, large=True))
-        _words += f" **{inside(learned, observed, exact):.0%}** of the learned draws lie in the region that holds the densest 90% of the exact posterior. A lower share means a blurred or misplaced posterior, which more runs sharpen."
-    mo.vstack([plots.row(_pictures), mo.md(_words)])
     return (inside,)
+
+
+@app.cell(hide_code=True)
+def _(
+    fit,
+    inside,
+    jax,
+    mo,
+    names,
+    np,
+    observed,
+    pairs,
+    prior_draws,
+    setting,
+    task,
+):
+    learned = fit.draws[-1]
+    exact = task and task.reference(jax.random.key(3), observed, len(learned))
+    _shown = {"Learned posterior": ("flow matching", learned)}
+    _words = ""
+    if task:
+        _shown["Exact posterior"] = "truth", np.asarray(exact)
+        _words = f"**{inside(learned, observed, exact):.0%}** of the learned draws lie in the region that holds the densest 90% of the exact posterior. A lower share means a blurred or misplaced posterior, which more runs sharpen."
+    mo.vstack(
+        [
+            pairs.of_draws(_shown, names),
+            pairs.table(learned, names, prior_draws, setting),
+            mo.md(_words),
+        ]
+    )
+
+
+@app.cell(hide_code=True)
+def _(downloads, fit, names):
+    downloads.posterior(fit, names)
 
 
 @app.cell(hide_code=True)
@@ -250,7 +298,7 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(calibration, fit, mo, plots, setting):
+def _(calibration, mo, plots, setting):
     def checked(report):
         pictures = [
             calibration.ranks(report, note="One line for each parameter"),
@@ -260,9 +308,13 @@ def _(calibration, fit, mo, plots, setting):
         words += " ".join(map(str, report.problems)) or "No curve leaves the grey band."
         return mo.vstack([plots.row(pictures), mo.md(words)])
 
+    return (checked,)
+
+
+@app.cell(hide_code=True)
+def _(checked, fit, mo):
     _limits = "An exact posterior stays inside the bands in 99 runs of 100. Passing shows that a posterior is honest, not that it is sharp: the prior passes too."
     mo.vstack([checked(fit.calibration), mo.md(_limits)])
-    return (checked,)
 
 
 @app.cell(hide_code=True)
@@ -280,51 +332,56 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(choices):
+def _(choices, exporting):
+    _objectives = {
+        "not yet": None,
+        "flow matching": "flow_matching",
+        "score matching": "score_matching",
+    }
     objective = choices.menu(
-        "objective", ["flow matching", "score matching"], "flow matching", "Objective"
+        "objective", _objectives, "flow_matching" if exporting() else None, "Train by"
     )
     objective
     return (objective,)
 
 
 @app.cell(hide_code=True)
-def _(budget, jax, np, prior, simulator, sizes):
-    def simulations(key, n):
-        first, second = jax.random.split(key)
-        theta = np.asarray(prior.sample(first, (n,)), float).reshape(n, -1)
-        return theta, simulator(second, theta)
+def _(Prior, budget, jax, mo, np, objective, prior, simulator):
+    mo.stop(objective.value is None, mo.md("Choose a way to train, and this section will run."))
 
-    theta, x = simulations(jax.random.key(4), budget.value)
-    fresh = simulations(jax.random.key(5), sizes["checks"])
-    return fresh, theta, x
+    def _simulations(seed, n):
+        theta = Prior(prior).sample(np.random.default_rng(seed), n)
+        return theta, simulator(jax.random.key(seed), theta.copy())
+
+    theta, x = _simulations(4, budget.value)
+    fresh = _simulations(5, 200)
+    bounds = Prior(prior).bounds
+    return bounds, fresh, theta, x
 
 
 @app.cell(hide_code=True)
 def _(
-    Prior,
-    cached,
+    bounds,
     flowlib,
     fresh,
+    functools,
     jax,
+    lessons,
     mo,
     objective,
-    prior,
-    sizes,
+    observed,
     theta,
     x,
 ):
-    amortised = cached(flowlib.fit_posterior)(
+    amortised = flowlib.fit_posterior(
         jax.random.key(6),
         theta,
         x,
-        objective=objective.value.replace(" ", "_"),
-        bounds=Prior(prior).bounds,
-        **sizes["training"],
+        objective=objective.value,
+        bounds=bounds,
+        callback=functools.partial(lessons.watch, observed=observed),
     ).flow
-    report = cached(flowlib.calibrate)(
-        jax.random.key(7), amortised, *fresh, num_samples=sizes["ranked"]
-    )
+    report = flowlib.calibrate(jax.random.key(7), amortised, *fresh, num_samples=30)
     mo.show_code()
     return amortised, report
 
@@ -335,24 +392,20 @@ def _(checked, report):
 
 
 @app.cell(hide_code=True)
-def _(choices, mo):
+def _(choices, mo, objective):
     which = choices.slider("observation", range(1, 21), 1, "Observation")
     zoom = choices.menu("view", ["the whole prior", "close up"], "the whole prior", "View")
-    mo.vstack(
-        [
-            mo.md(
-                "Step through some fresh simulations. A cross marks the true θ. Nothing is trained again."
-            ),
-            choices.row(which, zoom),
-        ]
+    _words = (
+        "Step through some fresh simulations. A cross marks the true θ. Nothing is trained again."
     )
+    objective.value and mo.vstack([mo.md(_words), choices.row(which, zoom)])
     return which, zoom
 
 
 @app.cell(hide_code=True)
-def _(amortised, fresh, jax, mo, np, sizes, which):
+def _(amortised, fresh, jax, mo, np, which):
     other = jax.tree.map(lambda rows: rows[which.value - 1], fresh[1])
-    drawn = np.asarray(amortised.sample(jax.random.key(8), sizes["draws"], other, tolerance=1e-3))
+    drawn = np.asarray(amortised.sample(jax.random.key(8), 2000, other, tolerance=1e-3))
     mo.show_code()
     return drawn, other
 
@@ -366,39 +419,56 @@ def _(
     inside,
     jax,
     mo,
+    names,
+    np,
     objective,
     other,
-    picture,
+    pair,
     plots,
     prior_draws,
     setting,
-    sizes,
     task,
     which,
     zoom,
 ):
-    _shown = {objective.value.capitalize(): (objective.value, drawn)}
-    _words, weighted = "", None
-    if task:
-        _exact = task.reference(jax.random.key(3), other, sizes["draws"])
-        weighted = flowlib.importance_sample(
-            jax.random.key(9), task.target(other), amortised.given(other), sizes["weighted"]
+    def _picture(draws, method, title):
+        """Draws of the first pair of parameters, in the window that was chosen."""
+        shown, around = (
+            np.asarray(draws)[:, pair],
+            drawn if zoom.value == "close up" else prior_draws,
         )
-        _shown["Corrected"] = objective.value, weighted.resample(jax.random.key(10), len(drawn))
-        _shown["Exact posterior"] = "truth", _exact
+        low, high = np.quantile(around[:, pair], [0.001, 0.999], axis=0)
+        window = np.column_stack([low - (high - low) / 20, high + (high - low) / 20]).ravel()
+        truth = fresh[0][which.value - 1][pair]
+        if len(pair) == 1:
+            heights, edges = np.histogram(shown, 60, window, density=True)
+            curve = {title: (method, (edges[1:] + edges[:-1]) / 2, heights)}
+            return plots.curves(
+                curve, title, f"The truth is {truth[0]:.3g}.", labels=(names[0], "density")
+            )
+        labels = [names[k] for k in pair]
+        return plots.draws(
+            shown, method, title, extent=tuple(window), labels=labels, marks=truth, large=True
+        )
+
+    _method = objective.value.replace("_", " ")
+    _pictures, _words, weighted = [_picture(drawn, _method, _method.capitalize())], "", None
+    if task:
+        _exact = task.reference(jax.random.key(3), other, len(drawn))
+        weighted = flowlib.importance_sample(
+            jax.random.key(9), task.target(other), amortised.given(other), len(drawn)
+        )
+        _corrected = weighted.resample(jax.random.key(10), len(drawn))
+        _pictures += [
+            _picture(_corrected, _method, "Corrected"),
+            _picture(_exact, "truth", "Exact posterior"),
+        ]
         _words = (
             f"{inside(drawn, other, _exact):.0%} of the draws lie in the exact 90% region ({setting}, observation {which.value}). "
             "Where there is a likelihood, `flowlib.importance_sample` weights the draws of `amortised.given(x)` to take out the network's error. "
             f"Here {weighted.efficiency:.0%} of them still count, and their mean weight gives a log evidence of {weighted.log_evidence:.2f} ± {weighted.log_evidence_error:.2f}. "
             + " ".join(map(str, weighted.problems))
         )
-    _around = drawn if zoom.value == "close up" else prior_draws
-    _pictures = [
-        picture(
-            _draws, _method, _title, around=_around, truth=fresh[0][which.value - 1], large=not task
-        )
-        for _title, (_method, _draws) in _shown.items()
-    ]
     mo.vstack([plots.row(_pictures), mo.md(_words)])
 
 

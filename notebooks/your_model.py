@@ -5,7 +5,7 @@
 # theme = "system"
 #
 # [tool.marimo.opengraph]
-# title = "4. Sample your own model"
+# title = "6. Sample your own model"
 # description = "Plain NUTS beside flowlib.infer, on models with several modes or a funnel, or on a model that you write."
 # ///
 
@@ -46,6 +46,22 @@ def _(mo):
         print(_advice, file=sys.stderr)
         mo.stop(True, mo.callout(mo.md(_advice), kind="danger"))
 
+    from flowlib import lessons
+
+    lessons.cover("your_model", "Twelve modes of unequal weights, as infer draws them.")
+    return (lessons,)
+
+
+@app.cell(hide_code=True)
+def _(lessons):
+    from flowlib.widgets import choices
+
+    lessons.start()
+    return (choices,)
+
+
+@app.cell(hide_code=True)
+def _():
     import jax
     import jax.numpy as jnp
     import numpy as np
@@ -53,18 +69,15 @@ def _(mo):
     import numpyro.distributions as dist
 
     import flowlib
-    from flowlib import cache, plots
-    from flowlib.cache import timed
+    from flowlib import plots
+    from flowlib.lessons import trying
     from flowlib.plots import pairs
     from flowlib.targets.models import EXAMPLES
-    from flowlib.widgets import GradientViewer, choices, downloads, films
+    from flowlib.widgets import GradientViewer, downloads, films
 
-    cache.keep_compilations()
-    plots.NOTEBOOK_STYLE
     return (
         EXAMPLES,
         GradientViewer,
-        choices,
         dist,
         downloads,
         films,
@@ -75,7 +88,7 @@ def _(mo):
         numpyro,
         pairs,
         plots,
-        timed,
+        trying,
     )
 
 
@@ -96,6 +109,11 @@ def _(dist, jnp, np, numpyro):
     _day = np.arange(24) + _rng.normal(0, 0.015, 24)
     my_args = (_day, np.sin(2 * np.pi * 0.2 * _day + 0.5) + _rng.normal(0, 0.4, 24))
     return my_args, my_model
+
+
+@app.cell(hide_code=True)
+def _(my_args, my_model, trying):
+    trying.model(my_model, my_args)
 
 
 @app.cell(hide_code=True)
@@ -126,10 +144,15 @@ def _(EXAMPLES, choice, mo, my_args, my_model, plots, seed):
 
 
 @app.cell(hide_code=True)
-def _(flowlib, model, model_args, pairs):
+def _(flowlib, mo, model, model_args):
     target = flowlib.Target.from_numpyro(model, model_args)
-    pairs.data(target)
+    mo.show_code()
     return (target,)
+
+
+@app.cell(hide_code=True)
+def _(pairs, target):
+    pairs.data(target)
 
 
 @app.cell(hide_code=True)
@@ -137,17 +160,40 @@ def _(mo):
     mo.md(r"""
     ## Two samplers
 
-    Each runs four chains of 1,000 draws. In a script, the second call is just `flowlib.infer(key, model, model_args)`; `timed` adds a clock and a cache.
+    Each runs four chains. In a script the second call can take the model itself, as in `flowlib.infer(key, model, model_args)`.
     """)
 
 
 @app.cell(hide_code=True)
-def _(flowlib, jax, mo, seed, target, timed):
-    key = jax.random.key(seed.value)
-    plain, plain_seconds = timed(flowlib.nuts)(key, target)
-    result, seconds = timed(flowlib.infer)(key, target)
+def _(choices):
+    length = choices.menu("length", [1000, 4000, 16_000], 1000, "num_samples")
+    acceptance = choices.menu("acceptance", [0.8, 0.95, 0.99], 0.8, "target_accept_prob")
+    choices.row(length, acceptance)
+    return acceptance, length
+
+
+@app.cell(hide_code=True)
+def _(acceptance, flowlib, jax, length, mo, seed, target):
+    plain = flowlib.nuts(
+        jax.random.key(seed.value),
+        target,
+        num_samples=length.value,
+        target_accept_prob=acceptance.value,
+    )
     mo.show_code()
-    return plain, plain_seconds, result, seconds
+    return (plain,)
+
+
+@app.cell(hide_code=True)
+def _(acceptance, flowlib, jax, length, mo, seed, target):
+    result = flowlib.infer(
+        jax.random.key(seed.value),
+        target,
+        num_samples=length.value,
+        target_accept_prob=acceptance.value,
+    )
+    mo.show_code()
+    return (result,)
 
 
 @app.cell(hide_code=True)
@@ -161,10 +207,8 @@ def _(mo, plain, plots, result, setting):
                 kind="success" if method == "infer" else "neutral",
             )
         _lines = [plots.text(str(_problem)) for _problem in found.problems]
-        return mo.callout(
-            mo.vstack([mo.md(f"**{method}: do not trust these draws** ({setting})."), *_lines]),
-            kind="warn",
-        )
+        _heading = mo.md(f"**{method}: do not trust these draws** ({setting}).")
+        return mo.callout(mo.vstack([_heading, *_lines]), kind="warn")
 
     mo.vstack(
         [
@@ -174,9 +218,12 @@ def _(mo, plain, plots, result, setting):
                 "But it did not search for modes, and its checks cannot see one that no chain met.",
             ),
             _verdict(
-                "infer",
-                result,
-                "Its chains agree with each other, and with its search for modes.",
+                "infer", result, "Its chains agree with each other, and with its search for modes."
+            ),
+            mo.md(
+                "Two of the options that these messages name have menus above. Any other is an argument of the call, which you can edit in your own copy."
+                if plain.problems or result.problems
+                else ""
             ),
         ]
     )
@@ -251,17 +298,17 @@ def _(mo, np, pairs, plain, plots, result, results, setting):
 
 
 @app.cell(hide_code=True)
-def _(mo, pairs, plain_seconds, results, seconds, setting):
-    mo.vstack(
-        [
-            mo.md(r"""
-            ## Evidence and cost
+def _(mo):
+    mo.md(r"""
+    ## Evidence and cost
 
-            The evidence is the probability of the data under the model, for comparing it with another. It needs a proper prior.
-            """),
-            pairs.costs(results, {"NUTS": plain_seconds, "infer": seconds}, setting),
-        ]
-    )
+    The evidence is the probability of the data under the model, for comparing it with another. It needs a proper prior. The gradients include each sampler's warm-up, and `infer`'s search.
+    """)
+
+
+@app.cell(hide_code=True)
+def _(pairs, results, setting):
+    pairs.costs(results, setting)
 
 
 @app.cell(hide_code=True)

@@ -11,7 +11,15 @@ from benchmarks.browser import serve
 from flowlib.app import cli
 from flowlib.export import gallery
 
-ORDER = ["checkerboard.py", "neutra.py", "crescent.py", "your_model.py", "simulation.py"]
+ORDER = [
+    "checkerboard.py",
+    "picture.py",
+    "neutra.py",
+    "variational.py",
+    "crescent.py",
+    "your_model.py",
+    "simulation.py",
+]
 
 # Runs a notebook where neither the package nor its metadata can be found.
 WITHOUT_FLOWLIB = """
@@ -25,7 +33,10 @@ class Missing:
 installed = importlib.metadata.distributions
 importlib.metadata.distributions = lambda **k: [] if "flowlib" in str(k) else installed(**k)
 sys.meta_path.insert(0, Missing())
-runpy.run_path(sys.argv[1], run_name="__main__")
+try:
+    runpy.run_path(sys.argv[1], run_name="__main__")
+except ImportError as error:  # from a cell that shows its imports
+    assert not isinstance(error, ModuleNotFoundError), "marimo would offer to install it"
 print("placeholder" if "flowlib" in sys.modules else "")
 """
 

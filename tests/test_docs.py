@@ -39,7 +39,16 @@ def test_links_lead_somewhere():
 
 def test_the_reference_names_everything_public():
     reference = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "notebooks.md"))
-    packages = ["", ".export", ".flows", ".plots", ".simulation", ".targets", ".widgets"]
+    packages = [
+        "",
+        ".export",
+        ".flows",
+        ".lessons",
+        ".plots",
+        ".simulation",
+        ".targets",
+        ".widgets",
+    ]
     names = [name for own in packages for name in importlib.import_module(f"flowlib{own}").__all__]
     assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []
 

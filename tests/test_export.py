@@ -58,3 +58,12 @@ def test_a_header_saved_on_windows_gives_the_same_card(tmp_path):
     lines = original.read_text(encoding="utf-8").splitlines()
     (tmp_path / original.name).write_bytes("  \r\n".join(lines).encode("utf-8-sig"))
     assert gallery.card(tmp_path / original.name) == gallery.card(original)
+
+
+def test_a_link_keeps_its_anchor_and_leads_to_a_page_that_a_later_export_adds():
+    page = r"<a href=\"?file=mine.py\u0026amp;seed=2#the-end\">x</a><a href=\"?file=mine.py\">y</a>"
+    before = pages.linked(page, {})
+    assert " href=" not in before and before.count("flowlib-absent") == 2
+    assert pages.linked(before, {}) == before
+    after = pages.linked(before, {"mine.py": "mine.html"})
+    assert after == r"<a href=\"mine.html#the-end\">x</a><a href=\"mine.html\">y</a>"

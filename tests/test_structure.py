@@ -18,7 +18,7 @@ LAYERS = [
     ["fitting"],
     ["inference", "simulation", "trials"],
     ["saving", "cache", "plots", "widgets"],
-    ["export"],
+    ["export", "lessons"],
     ["app", "__main__", "__init__"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -70,7 +70,15 @@ def test_no_private_name_of_a_dependency_is_imported():
     assert private == []
 
 
+def test_a_lesson_can_start_before_jax_has_loaded():
+    script = (
+        "import sys, flowlib.lessons.kernel; from flowlib.widgets import Sketch, choices; "
+        "print(*sorted({'jax', 'matplotlib'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
 def test_importing_flowlib_loads_nothing_heavy():
     heavy = "marimo", "matplotlib", "arviz", "diffrax", "blackjax"
-    script = f"import sys, flowlib; print(*sorted(set({heavy}) & set(sys.modules)))"
+    script = f"import sys; from flowlib import *; print(*sorted(set({heavy}) & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

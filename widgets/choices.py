@@ -3,10 +3,13 @@
 Each is a choice from a list. Whatever a visitor types into the address is only looked up there.
 """
 
+import html
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import marimo as mo
+
+from flowlib.widgets.page import Choice, Page
 
 Options = Mapping[str, Any] | Sequence[Any]  # values by their labels, or values that are their own
 Listener = Callable[[Any], None] | None
@@ -21,7 +24,7 @@ def menu(
         values,
         value=_recalled(name, values, default),
         allow_select_none=False,
-        label=label,
+        label=_marked(name, label),
         on_change=_remembering(name, values, on_change),
     )
 
@@ -31,10 +34,11 @@ def slider(
 ) -> mo.ui.slider:
     """A slider over some numbers, which reports when it is let go."""
     values = _labelled(steps)
+    values |= {own.removesuffix(".0"): step for own, step in values.items()}  # as a browser writes
     return mo.ui.slider(
         steps=list(steps),
         value=values[_recalled(name, values, default)],
-        label=label,
+        label=_marked(name, label),
         show_value=True,
         debounce=True,
         on_change=_remembering(name, values, on_change),
@@ -45,14 +49,16 @@ def several(
     name: str, options: Options, default: Sequence[Any], label: str, most: int | None = None
 ) -> mo.ui.multiselect:
     """A choice of any number of options, up to `most`."""
-    values = _labelled(options)
-    kept = [own for own in dict.fromkeys(mo.query_params().get_all(name)) if own in values]
+    values, given = _labelled(options), _given(name)
+    kept = [own for own in dict.fromkeys(given) if own in values]
+    if not kept and given != [""]:  # which stands for a choice of none
+        kept = [_label_of(values, value) for value in default]
     return mo.ui.multiselect(
         values,
-        value=kept[:most] or [_label_of(values, value) for value in default],
-        label=label,
+        value=kept[:most],
+        label=_marked(name, label),
         max_selections=most,
-        on_change=lambda chosen: remember(name, [_label_of(values, value) for value in chosen]),
+        on_change=lambda chosen: _note(name, [_label_of(values, own) for own in chosen] or [""]),
     )
 
 
@@ -61,14 +67,38 @@ def row(*controls: Any) -> mo.Html:
     return mo.hstack(controls, justify="start", wrap=True, gap=1)
 
 
-def remember(name: str, choice: str | list[str]) -> None:
+def remember(name: str, choice: Choice) -> None:
     """Put a choice in the address, by its label."""
-    mo.query_params()[name] = choice
+    _note(name, choice)
+    if (page := Page.current()) is not None:
+        page.show_in_address(name, choice)
+
+
+def _note(name: str, choice: Choice) -> None:
+    """Keep what the reader has chosen. A lesson's page has put it in the address already."""
+    page = Page.current()
+    kept = mo.query_params() if page is None else page.choices
+    kept[name] = choice
+
+
+def _given(name: str) -> list[str]:
+    page = Page.current()
+    choice = (
+        mo.query_params().get_all(name)
+        if page is None or name not in page.choices
+        else page.choices[name]
+    )
+    return [choice] if isinstance(choice, str) else choice
+
+
+def _marked(name: str, label: str) -> str:
+    """A label that tells `page.js` the control's parameter in the address."""
+    return f'<span data-choice="{html.escape(name)}">{label}</span>'
 
 
 def _remembering(name: str, values: Mapping[str, Any], listener: Listener) -> Listener:
     def changed(value: Any) -> None:
-        remember(name, _label_of(values, value))
+        _note(name, _label_of(values, value))
         if listener is not None:
             listener(value)
 
@@ -84,5 +114,4 @@ def _label_of(values: Mapping[str, Any], value: Any) -> str:
 
 
 def _recalled(name: str, values: Mapping[str, Any], default: Any) -> str:
-    given = mo.query_params().get_all(name)
-    return next((own for own in given if own in values), _label_of(values, default))
+    return next((own for own in _given(name) if own in values), _label_of(values, default))

@@ -42,14 +42,23 @@ export class Toolbar {
     return this.boxes[layer].checked;
   }
 
+  /** A menu does not offer the other's coordinate, so stepping through it leaves that alone. */
+  setChosen(chosen) {
+    this.menus.forEach((menu, k) => {
+      for (const option of menu.options) option.disabled = option.index === chosen[1 - k];
+      menu.value = chosen[k];
+    });
+  }
+
   setScene({ name, names, continuous, x, draws }, chosen, live) {
     this.title.textContent = name;
     this.slice.hidden = names.length <= 2 || !x;
-    this.menus.forEach((menu, k) => {
+    for (const menu of this.menus) {
       menu.replaceChildren(...names.map((text, value) => html("option", { value }, text)));
-      Object.assign(menu, { value: chosen[k], disabled: !live });
+      menu.disabled = !live;
       if (!live) menu.title = "Another slice needs a running kernel.";
-    });
+    }
+    this.setChosen(chosen);
     this.labels.time.hidden = !continuous;
     this.labels.draws.hidden = !draws;
     if (!draws) return;

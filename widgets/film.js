@@ -16,8 +16,10 @@ class Film {
       this.seconds += shot.seconds;
       return { ...shot, start, layers: shot.layers.map(read) };
     });
-    this.time = 0;
+    this.time = reel.atEnd ? this.seconds : 0;
+    this.launched = []; // the indices of the points that the reader has clicked on
     this.screens = reel.panels.map((title) => new Screen(title));
+    this.screens.forEach((screen, panel) => this.allowLaunches(screen, panel));
     this.caption = html("div", { class: "ff-caption" });
     this.root = html(
       "div",
@@ -41,11 +43,25 @@ class Film {
       return Object.assign(menu, { value });
     });
     const [across, up] = this.menus;
-    return names.length > 2 && html("div", { class: "ff-row" }, "Show", across, "against", up);
+    return !this.reel.axes && names.length > 2 && html("div", { class: "ff-row" }, "Show", across, "against", up);
+  }
+
+  /** A click follows the stored path that is nearest to it. After the end, it starts afresh. */
+  allowLaunches(screen, panel) {
+    const layer = this.shots[0].layers.find((own) => own.style === "launched" && own.panel === panel);
+    if (!layer) return;
+    screen.canvas.classList.add("ff-launches");
+    screen.canvas.addEventListener("click", ({ offsetX, offsetY }) => {
+      if (this.time >= this.seconds) this.time = 0;
+      this.launched.push(screen.nearest(layer, this.time / this.seconds, offsetX, offsetY));
+      this.play();
+    });
   }
 
   transport() {
-    this.button = html("button", { type: "button", class: "ff-play" }, "Play");
+    this.button = html("button", { type: "button", class: "ff-play" }, this.time ? "Replay" : "Play");
+    this.clear = html("button", { type: "button" }, "Clear paths");
+    this.clear.addEventListener("click", () => ((this.launched = []), this.draw()));
     this.button.addEventListener("click", () => (this.request ? this.pause() : this.play()));
     this.scrubber = html("input", { type: "range", min: 0, max: STEPS, "aria-label": "Time" });
     this.scrubber.addEventListener("input", () => {
@@ -54,7 +70,7 @@ class Film {
       this.draw();
     });
     this.scrubber.addEventListener("keydown", (event) => event.stopPropagation());
-    return html("div", { class: "ff-row" }, this.button, this.scrubber);
+    return html("div", { class: "ff-row" }, this.button, this.scrubber, this.clear);
   }
 
   chapters() {
@@ -71,7 +87,8 @@ class Film {
     this.seen = new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && this.play(), {
       threshold: 0.5,
     });
-    if (!matchMedia("(prefers-reduced-motion: reduce)").matches) this.seen.observe(this.root);
+    const isStill = this.reel.atEnd || matchMedia("(prefers-reduced-motion: reduce)").matches;
+    if (!isStill) this.seen.observe(this.root);
     const resized = new ResizeObserver(() => this.draw());
     resized.observe(this.root);
     const stopTheme = watchTheme(host, () => this.draw());
@@ -111,8 +128,12 @@ class Film {
       ends.map((end, axis) => end + left * (before.window[side][axis] - end)),
     );
     const axes = this.menus.map((menu) => Number(menu.value));
-    for (const screen of this.screens) screen.begin(this.reel, axes, low, high);
-    for (const layer of shot.layers) this.screens[layer.panel].draw(layer, share, shot.glide);
+    this.screens.forEach((screen, k) => screen.begin(this.reel, this.reel.axes?.[k] ?? axes, low, high));
+    for (const layer of shot.layers) {
+      this.screens[layer.panel].draw(layer, share, shot.glide, this.launched);
+    }
+    this.clear.hidden = !this.launched.length;
+    this.root.dataset.launched = this.launched.length;
     const { captions } = shot;
     say(this.caption, captions[Math.min(Math.floor(share * captions.length), captions.length - 1)]);
     this.marks.forEach((mark, k) => mark.setAttribute("aria-current", k === index));

@@ -15,12 +15,13 @@ class Layer(NamedTuple):
     """Points shaped (frame, point, coordinate), and how they are drawn.
 
     "dots" shows the present frame, "heap" every frame so far, and "trails" the last `length`
-    frames as lines. "lines" joins each run of `length` points.
+    frames as lines. "lines" joins each run of `length` points. Of "launched" points, only those
+    that the reader has clicked on are shown, each with its whole path.
     """
 
     points: np.ndarray
     colour: str
-    style: Literal["dots", "heap", "trails", "lines"] = "dots"
+    style: Literal["dots", "heap", "trails", "lines", "launched"] = "dots"
     length: int = 1
     panel: int = 0
 
@@ -41,7 +42,14 @@ class Shot(NamedTuple):
 class Film(Widget):
     """Shots in turn, on any two of the coordinates `names`, in one or more titled panels.
 
-    `outline` holds fixed lines shaped (line, point, 2), for a film with two coordinates.
+    Args:
+        shots: The parts of the film.
+        names: The name of each coordinate.
+        panels: The title of each panel.
+        axes: The two coordinates that each panel shows. By default the reader chooses them.
+        outline: Closed lines, each shaped (point, 2), that are shaded behind the first two
+            coordinates.
+        at_end: Whether the film opens on its last frame. Otherwise it plays when it is first seen.
     """
 
     _modules = ("dom", "screen", "film")
@@ -54,7 +62,9 @@ class Film(Widget):
         names: Sequence[str],
         *,
         panels: Sequence[str] = ("",),
-        outline: np.ndarray | None = None,
+        axes: Sequence[tuple[int, int]] | None = None,
+        outline: Sequence[np.ndarray] = (),
+        at_end: bool = False,
     ) -> None:
         # Points travel in float32, in units of the last window, so that no digit of it is lost.
         low, high = shots[-1].window
@@ -73,7 +83,9 @@ class Film(Widget):
             "centre": centre.tolist(),
             "half": half.tolist(),
             "panels": list(panels),
-            "outline": [] if outline is None else units(outline).tolist(),
+            "outline": [((line - centre[:2]) / half[:2]).tolist() for line in outline],
+            "axes": axes,
+            "atEnd": at_end,
             "shots": [
                 shot._asdict()
                 | {"layers": [*map(packed, shot.layers)], "window": units(shot.window).tolist()}

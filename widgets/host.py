@@ -4,6 +4,8 @@ import base64
 import re
 import sys
 import threading
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,20 @@ class Widget(anywidget.AnyWidget):
             code = f"data:text/javascript;base64,{base64.b64encode(code.encode()).decode()}"
         self._esm = code
         super().__init__(**traits)
+
+
+def weakly(method: Callable[[], object]) -> Callable[..., None]:
+    """A handler for a widget's messages that calls a method, but does not keep its object alive.
+
+    ipywidgets keeps every widget for as long as the server runs, and so all that it refers to.
+    """
+    reference = weakref.WeakMethod(method)
+
+    def handle(widget: object, message: object, buffers: object) -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return handle
 
 
 def exporting() -> bool:

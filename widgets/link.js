@@ -1,7 +1,7 @@
 // Asking Python. One request is in flight at a time, and of those waiting only the latest of each
 // topic is kept, so a drag builds no backlog and its last position is always answered.
 
-const PATIENCE = 400; // ms before the viewer stops waiting and interpolates
+const PATIENCE = 400; // ms before the viewer stops waiting, and shows a stored reading
 const RETRY = 5000; // ms before a request is taken for lost; it doubles each time
 
 export class Link {

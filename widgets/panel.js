@@ -63,14 +63,16 @@ export class Panel {
       event.preventDefault();
       event.stopPropagation(); // a notebook would move to another cell
       const step = event.shiftKey ? 1 / 7 : 1 / 70;
-      this.moveTo(this.shown.map((u, k) => u + step * KEYS[event.key][k]));
+      // The handle may have snapped back to a stored point, so keys go on from where they aimed.
+      this.moveTo((this.aim ?? this.shown).map((u, k) => u + step * KEYS[event.key][k]));
     });
     this.handle.addEventListener("keyup", (event) => KEYS[event.key] && release());
-    this.handle.addEventListener("blur", release);
+    this.handle.addEventListener("blur", () => ((this.aim = null), release()));
   }
 
   moveTo(units) {
-    const at = units.map((u, k) => this.plane.centre[k] + this.plane.half[k] * clamp(u, -1, 1));
+    this.aim = units.map((u) => clamp(u, -1, 1));
+    const at = this.aim.map((u, k) => this.plane.centre[k] + this.plane.half[k] * u);
     this.held = true;
     this.moved(this.line ? [at[0], 0] : at);
   }

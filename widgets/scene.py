@@ -1,5 +1,6 @@
 """The two panels: which plane each shows, and everything that is drawn behind the handle."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -15,9 +16,10 @@ from flowlib.widgets.probe import Probe
 
 REACH = 3.5  # the base panel shows [−REACH, REACH]²
 MOST_DRAWS, MOST_DIVERGENCES = 1500, 500
-LIVE_NODES, EXPORT_NODES = 9_000, 40_000
-BACKDROP_NODES = 24_000
-FORCE_CHANGE = 0.3  # across a cell, as a share of the force, that mesh.js can still follow
+PULLBACK_NODES, BACKDROP_NODES = 9_000, 24_000
+# Points along each side of the grid of readings in an export. In a panel up to 495 pixels wide, one
+# of them is within two pixels of anywhere.
+STORED_SIDE = 177
 NEWTON_STEPS = 24
 ARRIVED = 1e-6  # in half-widths of the panel
 FAR_LIKELIER = 8.0  # nats of the pullback, for which a drag in x leaves its slice of the base
@@ -72,10 +74,10 @@ class Scene:
         self.z = Plane(_base_axes(base, draws, axes), origin, reach)
         self.x = _window([draws, *self._other_draws()], axes)
 
-    def describe(self, point: np.ndarray, *, fine: bool) -> dict[str, Any]:
+    def describe(self, point: np.ndarray, *, stored: bool) -> dict[str, Any]:
         """Both planes, the flow on the base's plane through `point`, and the draws.
 
-        `fine` is for a page that will have no kernel to ask.
+        A page that will have no kernel to ask is also given `stored` readings.
         """
         continuous = flows.is_continuous(self.probe.flow)
         return {
@@ -83,32 +85,21 @@ class Scene:
             "z": self.z.describe([f"z[{index}]" for index in range(self.dim)]),
             "x": self.x.describe(self.probe.target.coordinate_names),
             "level": self.level,
-            "mesh": self._pullback(point, fine),
-            "paths": self._paths(point) if fine and continuous else None,
+            "mesh": self._pullback(point),
+            "stored": self._stored(point) if stored else None,
+            "paths": self._paths(point) if stored and continuous else None,
             "draws": self._overlay,
         }
 
-    def backdrop(self, point: np.ndarray, *, fine: bool) -> dict[str, Any]:
-        """The target's density on the plane through Φ(point).
-
-        If that plane is the whole space, a `fine` one has readings too. The seams of the base are
-        too thin for its own mesh, and are most of this one.
-        """
+    def backdrop(self, point: np.ndarray) -> dict[str, Any]:
+        """The target's density on the plane through Φ(point)."""
         x = np.nan_to_num(self.probe.forward_rows(point[None])[0][0])
 
         def evaluate(units: np.ndarray) -> np.ndarray:
-            points = self.x.through(x, units)
-            shade = self.probe.density_rows(points)[:, None]
-            if not fine or self.dim > 2:
-                return shade
-            try:
-                z = self.probe.invert_rows(points)
-            except Exception:  # a flow with no way back still has the mesh of its base
-                return shade
-            return np.hstack([shade, self._readings(z, True)[:, 1:]])
+            return self.probe.density_rows(self.x.through(x, units))[:, None]
 
         # A slice is drawn again whenever the point moves.
-        return self._sample(evaluate, budget=BACKDROP_NODES if self.dim <= 2 else LIVE_NODES)
+        return self._sample(evaluate, budget=BACKDROP_NODES if self.dim <= 2 else PULLBACK_NODES)
 
     def locate(self, at: np.ndarray, start: np.ndarray) -> np.ndarray:
         """A point of the base whose image is at `at` in the x panel.
@@ -150,7 +141,7 @@ class Scene:
         return best, least, height
 
     def _readings(self, z: np.ndarray, forces: bool) -> np.ndarray:
-        """A row of numbers for each point, in the order that mesh.js reads them."""
+        """A row of numbers for each point, in the order that readings.js reads them."""
         across, more = self.z.axes, []
         if forces:
             at = self.probe.read_rows(z, self.x.axes)
@@ -164,23 +155,33 @@ class Scene:
             [*first, log_density - self.level, pair(score[:, self.x.axes]), *more]
         )
 
-    def _pullback(self, point: np.ndarray, fine: bool) -> dict[str, Any]:
+    def _pullback(self, point: np.ndarray) -> dict[str, Any]:
         def evaluate(units: np.ndarray) -> np.ndarray:
-            return self._readings(self.z.through(point, units), fine)
+            return self._readings(self.z.through(point, units), False)
 
         def roughness(patches: np.ndarray, centres: np.ndarray) -> np.ndarray:
             # Interpolated x should be within 0.5% of the panel's width. A jump in the very
             # middle of a cell leaves x looking straight, but not the log-determinant.
             bend = mesh.bilinear_error(patches[..., 1:3].clip(-1.5, 1.5)) / 0.01
             jump = np.minimum(mesh.bilinear_error(patches[..., 3]), 4)
-            if fine:
-                jump = np.fmax(jump, np.minimum(_force_change(patches) / FORCE_CHANGE, 1.5))
             radius = REACH * np.linalg.norm(centres[:, : len(self.z.axes)], axis=1)
             return np.fmax(bend, jump) * np.where(radius < 3.2, 1, 0.2)
 
-        return self._sample(
-            evaluate, budget=EXPORT_NODES if fine else LIVE_NODES, roughness=roughness
-        )
+        return self._sample(evaluate, budget=PULLBACK_NODES, roughness=roughness)
+
+    def _stored(self, point: np.ndarray) -> dict[str, Any]:
+        """Exact readings on an even grid over the z panel, and if it can be had over the x panel.
+
+        The seams of the base are too thin for its own grid, and are most of the other one.
+        """
+        units = _grid(STORED_SIDE)[: STORED_SIDE if self.dim == 1 else None]
+        grids = {"z": self.z.through(point, units)}
+        if self.dim <= 2:
+            with contextlib.suppress(Exception):  # a flow may have no way back
+                grids["x"] = self.probe.invert_rows(self.x.through(point, units))
+        with np.errstate(all="ignore"):
+            tables = {space: self._readings(z, True).astype("<f4") for space, z in grids.items()}
+        return {"side": STORED_SIDE} | {space: rows.tobytes() for space, rows in tables.items()}
 
     def _sample(self, evaluate: Callable[..., np.ndarray], **options: Any) -> dict[str, Any]:
         def in_parts(units: np.ndarray) -> np.ndarray:  # each point has every coordinate
@@ -191,9 +192,7 @@ class Scene:
             return mesh.sample(in_parts, line=self.dim == 1, **options)
 
     def _paths(self, point: np.ndarray) -> dict[str, Any]:
-        line = np.linspace(-1, 1, PATH_NODES)
-        units = np.stack(np.meshgrid(line, line), axis=-1).reshape(-1, 2)
-        paths = self.x.units(self.probe.path_rows(self.z.through(point, units)))
+        paths = self.x.units(self.probe.path_rows(self.z.through(point, _grid(PATH_NODES))))
         return {"side": PATH_NODES, "values": _pack(paths)}
 
     @functools.cached_property
@@ -228,12 +227,10 @@ def pair(values: np.ndarray) -> np.ndarray:
     return values if values.shape[-1] == 2 else np.concatenate([values, np.zeros_like(values)], -1)
 
 
-def _force_change(patches: np.ndarray) -> np.ndarray:
-    """The most that any arrow changes within each patch of readings, as a share of its size."""
-    score, pulled, volume = np.split(patches[..., 7:13], 3, axis=-1)
-    forces = np.stack([score, pulled, volume, pulled + volume])
-    sizes = 1 + np.linalg.norm(forces, axis=-1).min((2, 3))
-    return (np.linalg.norm(np.ptp(forces, axis=(2, 3)), axis=-1) / sizes).max(0)
+def _grid(side: int) -> np.ndarray:
+    """Even points over [−1, 1]², row by row from the bottom."""
+    line = np.linspace(-1, 1, side)
+    return np.stack(np.meshgrid(line, line), axis=-1).reshape(-1, 2)
 
 
 def _window(groups: list[np.ndarray], axes: list[int]) -> Plane:

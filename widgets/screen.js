@@ -48,24 +48,57 @@ export class Screen {
     pen.stroke();
     pen.clip();
     pen.beginPath();
-    for (const line of reel.outline) {
+    for (const line of a === 0 && b === 1 ? reel.outline : []) {
       line.forEach(([u, v], k) => pen[k ? "lineTo" : "moveTo"](this.across(u), this.up(v)));
     }
     pen.stroke();
+    pen.globalAlpha = 0.07;
+    pen.fill();
+    this.ink = pen.strokeStyle;
+  }
+
+  /** Where one of a layer's points is on the canvas, at a frame or between two. */
+  place({ points, count }, frame, point) {
+    const [first, part] = [Math.floor(frame), frame % 1];
+    const read = (axis) => {
+      const at = (first * count + point) * this.dim + axis;
+      return part ? points[at] + part * (points[at + count * this.dim] - points[at]) : points[at];
+    };
+    return [this.across(read(this.axes[0])), this.up(read(this.axes[1]))];
+  }
+
+  /** The index of the layer's point that is nearest to a pixel, when this `share` has passed. */
+  nearest(layer, share, x, y) {
+    const gaps = Array.from({ length: layer.count }, (_, point) => {
+      const [across, up] = this.place(layer, share * (layer.frames - 1), point);
+      return Math.hypot(across - x, up - y);
+    });
+    return gaps.indexOf(Math.min(...gaps));
+  }
+
+  /** One point's path so far, from a ring at its start to a disc where it is now. */
+  follow(layer, now, point) {
+    const { pen } = this;
+    const mark = (frame, finish) => {
+      pen.beginPath();
+      pen.arc(...this.place(layer, frame, point), 4, 0, 2 * Math.PI);
+      pen[finish]();
+    };
+    Object.assign(pen, { fillStyle: this.ink, strokeStyle: this.ink, lineWidth: 2, globalAlpha: 1 });
+    pen.beginPath();
+    for (let frame = 0; frame < now; frame++) pen.lineTo(...this.place(layer, frame, point));
+    pen.lineTo(...this.place(layer, now, point));
+    pen.stroke();
+    mark(0, "stroke");
+    mark(now, "fill");
   }
 
   /** Draw a layer when this `share` of its shot has passed. */
-  draw({ points, frames, count, colour, style, length }, share, glide) {
-    const { pen, dim, axes } = this;
+  draw(layer, share, glide, launched) {
+    const [{ pen }, { frames, count, colour, style, length }] = [this, layer];
     const now = glide ? share * (frames - 1) : Math.min(Math.floor(share * frames), frames - 1);
-    const place = (frame, point) => {
-      const [first, part] = [Math.floor(frame), frame % 1];
-      const read = (axis) => {
-        const at = (first * count + point) * dim + axis;
-        return part ? points[at] + part * (points[at + count * dim] - points[at]) : points[at];
-      };
-      return [this.across(read(axes[0])), this.up(read(axes[1]))];
-    };
+    if (style === "launched") return launched.forEach((point) => this.follow(layer, now, point));
+    const place = (frame, point) => this.place(layer, frame, point);
     const dots = (frame, size) => {
       for (let point = 0; point < count; point++) {
         const [x, y] = place(frame, point);

@@ -3,14 +3,15 @@
 import { ARROWS, Launcher, Readout, Toolbar } from "./controls.js";
 import { html, say, watchTheme } from "./dom.js";
 import { Link } from "./link.js";
-import { interpolate, Mesh } from "./mesh.js";
+import { Mesh } from "./mesh.js";
 import { Panel } from "./panel.js";
+import { Readings } from "./readings.js";
 
 const NOTES = {
   live: "Drag either panel. Arrow lengths are logarithmic. J maps the circle to the ellipse.",
-  busy: "Python is busy. Until it answers, these values are interpolated and z has no arrows.",
-  gone: "The server has gone, so these values are interpolated. Start it again, and reload.",
-  exported: "Drag either panel. With no kernel, values are interpolated, or those of the nearest saved point. Where none is near, there are no arrows.",
+  busy: "Python is busy. Until it answers, these values are those of a point nearby, and z has no arrows.",
+  gone: "The server has gone, so these values are those of a point nearby. Start it again, and reload.",
+  exported: "Drag either panel. With no kernel, the point moves to the nearest one whose exact values were saved. Arrow lengths are logarithmic.",
 };
 
 // What the reader had set in each named viewer, for the next one of that name on this page.
@@ -52,12 +53,13 @@ class Viewer {
       this.problem,
     );
     host.append(this.root);
-    this.recall();
+    const unanswered = this.recall();
     this.load();
+    if (unanswered && this.mesh) this.drag(unanswered.space, unanswered.at);
     this.watch(host);
   }
 
-  /** Take over from the last viewer with this name and these coordinates. */
+  /** Take over from the last viewer with this name, and return any drag that it had no answer to. */
   recall() {
     const name = this.model.get("_remember");
     this.name = name && JSON.stringify([name, this.model.get("_drawn").names]);
@@ -67,6 +69,7 @@ class Viewer {
     for (const [layer, shown] of last.layers) this.toolbar.boxes[layer].checked = shown;
     this.save("coordinates", last.coordinates);
     this.save("point", last.point);
+    return last.unanswered;
   }
 
   memorise() {
@@ -74,6 +77,7 @@ class Viewer {
     remembered.set(this.name, {
       point: this.model.get("point"),
       coordinates: this.model.get("coordinates"),
+      unanswered: this.dragged && this.wanted,
       launcher: this.launcher.state,
       layers: Object.entries(this.toolbar.boxes).map(([layer, box]) => [layer, box.checked]),
     });
@@ -85,7 +89,7 @@ class Viewer {
     const changes = {
       "change:_drawn": () => this.load(),
       "change:_backdrop": () => (this.loadBackdrop(), this.paint()),
-      "change:point": () => this.saving || this.goToPoint(),
+      "change:point": () => this.saving || this.dragged || this.goToPoint(),
     };
     for (const [event, call] of Object.entries(changes)) this.model.on(event, call);
     const resized = new ResizeObserver(() => this.paint());
@@ -108,11 +112,14 @@ class Viewer {
     this.root.classList.toggle("fv-line", this.line);
     this.root.classList.toggle("fv-broken", !this.scene.mesh);
     this.mesh = this.scene.mesh && new Mesh(this.scene.mesh, this.line);
+    this.readings = this.mesh && new Readings(this.scene, this.mesh);
     this.toolbar.setScene(this.scene, this.model.get("coordinates"), this.live);
     [this.reading, this.trajectories] = [null, {}];
     this.loadBackdrop();
     this.paint();
-    this.goToPoint();
+    // A scene can arrive in the middle of a drag, or before its answer. The drag is the newer.
+    if (this.dragged && this.mesh) this.move(this.wanted.space, this.wanted.at);
+    else this.goToPoint();
     this.report();
   }
 
@@ -126,6 +133,7 @@ class Viewer {
     if (!this.mesh) return;
     const [point, axes] = [this.model.get("point"), this.scene.z.axes];
     this.dragged = false;
+    for (const panel of Object.values(this.panels)) panel.aim = null;
     if (this.reading) this.reading.point = point;
     this.move("z", [0, 1].map((k) => point[axes[k]] ?? 0));
     this.launch();
@@ -135,6 +143,7 @@ class Viewer {
     this.dragged = true;
     this.root.classList.add("fv-moving");
     this.move(space, at);
+    this.memorise();
   }
 
   move(space, at) {
@@ -154,8 +163,7 @@ class Viewer {
 
   estimate() {
     if (!this.mesh) return;
-    const meshes = { z: this.mesh, x: this.backdrop };
-    this.take(interpolate(this.scene, meshes, this.wanted.space, this.wanted.at), false);
+    this.take(this.readings.near(this.wanted.space, this.wanted.at), false);
     this.draw();
   }
 
@@ -190,10 +198,9 @@ class Viewer {
 
   choose(k, axis) {
     const axes = [...this.model.get("coordinates")]; // the scene may be of an earlier choice
-    if (axes[1 - k] === axis) axes[1 - k] = axes[k];
     axes[k] = axis;
     this.save("coordinates", axes);
-    this.toolbar.menus.forEach((menu, j) => (menu.value = axes[j]));
+    this.toolbar.setChosen(axes);
   }
 
   save(name, value) {
@@ -259,7 +266,7 @@ class Viewer {
   report() {
     const { reading, link } = this;
     const error = this.scene.error ?? this.error;
-    let state = reading?.exact ? "exact" : "interpolated";
+    let state = reading?.exact ? "exact" : "stored";
     if (link.owes("move") && !link.overdue) state = "waiting";
     this.root.dataset.state = error ? "error" : state;
     this.readout.element.classList.toggle("fv-stale", Boolean(error));

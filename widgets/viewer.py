@@ -36,7 +36,17 @@ class GradientViewer(Widget):
         viewer.point = [0.5, -1.0]
     """
 
-    _modules = ("dom", "mesh", "link", "backdrop", "arrows", "panel", "controls", "viewer")
+    _modules = (
+        "dom",
+        "mesh",
+        "readings",
+        "link",
+        "backdrop",
+        "arrows",
+        "panel",
+        "controls",
+        "viewer",
+    )
     _css = HERE / "viewer.css"
 
     point = traitlets.Any().tag(sync=True)
@@ -69,6 +79,12 @@ class GradientViewer(Widget):
     def x(self) -> np.ndarray:
         """Φ(point), with every coordinate."""
         return self._probe.forward_rows(np.array([self.point]))[0][0]
+
+    @property
+    def forces(self) -> dict[str, np.ndarray]:
+        """The arrows at `point`: the "score" in x, and the "pulled" and "volume" forces in z."""
+        at = self._probe.read(np.array(self.point), self.coordinates)
+        return {"score": at.score, "pulled": at.pulled, "volume": at.volume}
 
     def update(
         self, *, target: Target = _KEEP, flow: Flow = _KEEP, result: Result | None = _KEEP
@@ -120,9 +136,9 @@ class GradientViewer(Widget):
                 self._scene, self._sliced_at = Scene(self._probe, self._result, axes), None
             hidden = np.delete(point, self._scene.z.axes)
             if self._sliced_at is None or (hidden != self._sliced_at).any():
-                state["_drawn"] = about | self._scene.describe(point, fine=exporting())
+                state["_drawn"] = about | self._scene.describe(point, stored=exporting())
             if state or target.dim > 2:
-                state["_backdrop"] = self._scene.backdrop(point, fine=exporting())
+                state["_backdrop"] = self._scene.backdrop(point)
             self._sliced_at = hidden
         except Exception as error:
             if exporting():  # nobody could repair it on the exported page

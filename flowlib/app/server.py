@@ -4,6 +4,7 @@ import importlib
 import runpy
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from starlette.responses import HTMLResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from flowlib.export import gallery, pages
-from flowlib.runtime import compute
+from flowlib.runtime import lazy
 
 # Visitors share these, so the time at the front door is used to import them.
-SLOW_IMPORTS = ("flowlib.plots", "flowlib.widgets", "numpyro", "blackjax")
+SLOW_IMPORTS = ("flowlib.lessons.memory", "flowlib.widgets.films", "blackjax", "diffrax")
 
 
 class FrontDoor:
@@ -40,7 +41,7 @@ MIDDLEWARE = Middleware(FrontDoor)
 
 def serve(arguments: Sequence[str]) -> None:
     """Run until stopped. The arguments are those of `marimo run`."""
-    compute.in_background(lambda: [importlib.import_module(name) for name in SLOW_IMPORTS])
+    threading.Thread(target=_import_ahead, daemon=True).start()
     # marimo finds middleware by entry points. One that came with the package would put this door
     # before every marimo server, so it is declared in a folder that only this process reads.
     with tempfile.TemporaryDirectory() as folder:
@@ -52,6 +53,12 @@ def serve(arguments: Sequence[str]) -> None:
         sys.path.append(folder)
         sys.argv = ["marimo", "run", str(gallery.notebooks()[0].parent), *arguments]
         runpy.run_module("marimo", run_name="__main__")
+
+
+def _import_ahead() -> None:
+    with lazy.importing:
+        for name in SLOW_IMPORTS:
+            importlib.import_module(name)
 
 
 def _asks_for_the_gallery(request: Request) -> bool:

@@ -22,6 +22,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from flowlib.cache import keys, values
 from flowlib.storage import format as files
+from flowlib.targets.base import Target
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -75,27 +76,40 @@ def timed(function: Callable[P, R]) -> Callable[P, tuple[R, float]]:
             key = keys.Key(function, args, kwargs)
         except keys.Unidentified:
             return _clocked(functools.partial(function, *args, **kwargs))
-        path = folder() / "results" / key.digest
         with _registry:
             lock = _computing.setdefault(key.digest, threading.RLock())
         with lock:  # visitors who ask for the same thing wait for one computation
-            with contextlib.suppress(Exception):  # absent or damaged
-                found = values.decode(files.load_tree(path)[1], key.target)
-                with contextlib.suppress(OSError):
-                    os.utime(path)
-                return found
+            with contextlib.suppress(KeyError):
+                return read(key.digest, key.target)
             found = _clocked(key.call)
             try:
                 tree = values.encode(found)
             except TypeError:
                 return found
-            if sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree)) <= MAX_BYTES // 4:
-                with contextlib.suppress(OSError, files.FileFormatError):
-                    files.save_tree(_subfolder("results") / key.digest, tree)
-                _trim()
+            write(key.digest, tree)
         return values.decode(tree, key.target)  # so that a first run and a later one are alike
 
     return call
+
+
+def read(digest: str, target: Target | None) -> Any:
+    """An entry's value, in which any result gets this target. With no entry, a KeyError."""
+    path = folder() / "results" / digest
+    try:
+        found = values.decode(files.load_tree(path).tree, target)
+    except Exception as error:  # absent or damaged
+        raise KeyError(digest) from error
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return found
+
+
+def write(digest: str, tree: Any) -> None:
+    """Keep a tree from `values.encode`, if there is room for it and the disk allows."""
+    if sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree)) <= MAX_BYTES // 4:
+        with contextlib.suppress(OSError, files.FileFormatError):
+            files.save_tree(_subfolder("results") / digest, tree)
+        _trim()
 
 
 def _clocked(call: Callable[[], R]) -> tuple[R, float]:

@@ -46,10 +46,7 @@ class Key:
     """`digest` names a call, `call` makes it, and `target` is the target that it was given."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping) -> None:
-        self._hash = hashlib.sha256()
-        self._note(CODE, sys.version, *map(_version, DEPENDENCIES))
-        self._note(precision.is_wide(), jax.default_backend(), jax.device_count())
-        self._add(function)
+        of_value(function)  # before its arguments are read, if it is not one that can be known
         bound = inspect.signature(function).bind(*args, **kwargs)
         given = bound.arguments
         if (name := MODEL_ARGUMENTS.get(function)) and not isinstance(given[name], Target):
@@ -64,8 +61,22 @@ class Key:
             given = bound.arguments
             own = (given[name] for name in ("key", "build", "settings", "num_seeds", "first_seed"))
             given = given | {"build": starting_flows(*own)}
-        self._add({name: value for name, value in given.items() if name not in WATCHING})
-        self.digest = self._hash.hexdigest()
+        deciding = {name: value for name, value in given.items() if name not in WATCHING}
+        self.digest = of_value((function, deciding))
+
+
+def of_value(value: object) -> str:
+    """A digest of a value, and of the code and the settings that would compute with it."""
+    return _Digest(value).text
+
+
+class _Digest:
+    def __init__(self, value: object) -> None:
+        self._hash = hashlib.sha256()
+        self._note(CODE, sys.version, *map(_version, DEPENDENCIES))
+        self._note(precision.is_wide(), jax.default_backend(), jax.device_count())
+        self._add(value)
+        self.text = self._hash.hexdigest()
 
     def _note(self, *facts: Any) -> None:
         self._hash.update(repr(facts).encode())

@@ -39,7 +39,9 @@ def decode(node: Any, target: Target | None) -> Any:
     match node:
         case tuple() | list():
             return type(node)(decode(item, target) for item in node)
-        case {"result": (tree, charts)} if target is not None:
+        case {"result": (tree, charts)}:
+            if target is None:
+                raise ValueError("the entry holds a result, and there is no target for it")
             return stored.from_tree(tree).holding(target.in_charts(charts))
         case {"dict": items}:
             return dict(decode(items, target))

@@ -36,13 +36,15 @@ def export_site(folder: Path, notebooks: Sequence[Path] = ()) -> Path:
     links = {f"{card.stem}.py": name for name, card in cards.items()}
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
         site = {
-            name: pages.notebook(_run(source, Path(scratch)), cards[name], links)
+            name: pages.notebook(_run(source, Path(scratch)), cards[name])
             for name, source in zip(names, sources, strict=True)
         }
         staged = Path(scratch, assets.folder_name())
         assets.write(staged)
         shutil.copytree(staged, folder / staged.name, dirs_exist_ok=True)
     (folder / ".nojekyll").touch()  # or GitHub Pages drops marimo's files that begin with _
+    earlier = {name: (folder / name).read_text("utf-8") for name in cards if name not in site}
+    site = {name: pages.linked(page, links) for name, page in (earlier | site).items()}
     site["index.html"] = pages.index({quote(name): card for name, card in cards.items()})
     for name, page in site.items():
         write_atomically(folder / name, page.encode())

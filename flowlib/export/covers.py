@@ -1,4 +1,4 @@
-"""Draws the front door's pictures from real runs. Run it as `python -m flowlib.export.covers`."""
+"""Draws each notebook's cover from a real run. Run it as `python -m flowlib.export.covers`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 
 import flowlib
 from flowlib import flows, targets
-from flowlib.plots import INK, colour
+from flowlib.plots import INK, colour, shades
 from flowlib.simulation import tasks
+from flowlib.widgets import sketches
 
 FOLDER = Path(__file__).with_name("pictures")
 
@@ -25,7 +26,31 @@ def checkerboard(axes: Axes, key: jax.Array) -> None:
     axes.set(xlim=(-4.8, 4.8), ylim=(-3, 3))
 
 
+def picture(axes: Axes, key: jax.Array) -> None:
+    """A flow's draws of one of the drawings."""
+    rng, ink = np.random.default_rng(0), sketches.preset("face")
+    rows, columns = np.divmod(rng.choice(ink.size, 50_000, p=ink.ravel() / ink.sum()), len(ink))
+    draws = np.column_stack([columns, -rows]) + rng.uniform(size=(len(rows), 2))
+    flow = flowlib.fit_flow_matching(key, draws).flow
+    _dots(axes, flow.sample(key, 6000), colour("flow matching"))
+    axes.set(xlim=(-32, 160), ylim=(-123, -3))
+
+
 def neutra(axes: Axes, key: jax.Array) -> None:
+    """The board's pullback on the left, and NeuTra's draws on the right."""
+    board = targets.checkerboard()
+    flow = flowlib.fit_flow_matching(key, board.sample(key, 100_000), num_steps=2000).flow
+    line = np.linspace(-3.2, 3.2, 300, dtype=np.float32)
+    heights = flowlib.pullback(board, flow).log_density(np.stack(np.meshgrid(line, line), -1))
+    shade = np.exp(np.asarray(heights) / 2)
+    top, box = np.quantile(shade, 0.995), (-4.8, 0.0, -2.4, 2.4)
+    axes.imshow(shade, shades("flow matching"), vmin=0, vmax=top, origin="lower", extent=box)
+    draws = flowlib.neutra(key, board, flow, num_samples=1500).samples["x"]
+    _dots(axes, 0.9 * draws + [2.4, 0], colour("NeuTra"))
+    axes.set(xlim=(-4.8, 4.8), ylim=(-3, 3))
+
+
+def variational(axes: Axes, key: jax.Array) -> None:
     """The funnel, with the part that plain NUTS reaches on top."""
     funnel = targets.funnel(10)
     through = flowlib.neutra(key, funnel, flowlib.fit_variational(key, funnel).flow)
@@ -64,7 +89,7 @@ def _dots(axes: Axes, points: jax.Array | np.ndarray, hue: str) -> None:
 
 def main() -> None:
     draw: Callable[[Axes, jax.Array], None]
-    for draw in checkerboard, neutra, crescent, your_model, simulation:
+    for draw in checkerboard, picture, neutra, variational, crescent, your_model, simulation:
         figure = Figure(figsize=(3.2, 2))
         draw(figure.add_axes((0, 0, 1, 1), frame_on=False, xticks=[], yticks=[]), jax.random.key(0))
         figure.savefig(FOLDER / f"{draw.__name__}.png", dpi=160, transparent=True)

@@ -25,15 +25,16 @@ _EXPORTED = (
     "These pages need no network and no Python. Films play and gradient viewers drag; other "
     "controls stay as they were set."
 )
-_LINK = re.compile(r'href=\\"\?file=([\w%.-]+)\\"')  # outputs are HTML within JSON
+# Outputs are HTML within JSON. A link is to a notebook's file, with any options and any anchor. One
+# that led nowhere in an earlier export has kept its address under another name.
+_LINK = re.compile(
+    r'(?:href|class=\\"flowlib-absent\\" data-href)=\\"'
+    r'(?P<address>\?file=(?P<file>[\w%.-]+)[^"#]*?(?P<anchor>#[^"]*?)?)\\"'
+)
 
 
-def notebook(page: str, card: Card, links: Mapping[str, str]) -> str:
-    """marimo's export, with nothing left to fetch from its CDN.
-
-    `links` gives the page of each notebook file, for links written as `?file=neutra.py`. A link
-    to any other notebook becomes plain text that says so.
-    """
+def notebook(page: str, card: Card) -> str:
+    """marimo's export, with nothing left to fetch from its CDN."""
     entry = re.search(rf'<script [^<>]*src="{_CDN}/assets/([^"]+)"[^<>]*></script>', page)
     if entry is None:
         raise ValueError("This marimo writes pages in an unknown form. Install marimo 0.26.")
@@ -47,13 +48,22 @@ def notebook(page: str, card: Card, links: Mapping[str, str]) -> str:
         f'data-styles="{" ".join(styles)} flowlib.css">'
         f"{(_HERE / 'start.js').read_text(encoding='utf-8')}</script>"
     )
-    page = re.sub(rf'\s*<link [^<>]*href="{_CDN}/[^<>]*>', "", page.replace(entry[0], start))
+    return re.sub(rf'\s*<link [^<>]*href="{_CDN}/[^<>]*>', "", page.replace(entry[0], start))
 
-    def linked(link: re.Match[str]) -> str:
-        name = links.get(unquote(link[1]))
-        return r"class=\"flowlib-absent\"" if name is None else rf"href=\"{quote(name)}\""
 
-    return _LINK.sub(linked, page)
+def linked(page: str, links: Mapping[str, str]) -> str:
+    """A page whose links to notebooks, such as `?file=neutra.py#top`, lead to their pages.
+
+    `links` gives the page of each notebook file. A link to any other becomes plain text that says
+    so, until an export adds that notebook.
+    """
+
+    def resolved(link: re.Match[str]) -> str:
+        if (name := links.get(unquote(link["file"]))) is None:
+            return rf"class=\"flowlib-absent\" data-href=\"{link['address']}\""
+        return rf"href=\"{quote(name)}{link['anchor'] or ''}\""
+
+    return _LINK.sub(resolved, page)
 
 
 def exported(folder: Path) -> dict[str, Card]:

@@ -8,7 +8,13 @@
     marimo-dropdown, marimo-file, marimo-form, marimo-matrix, marimo-multiselect, marimo-number,
     marimo-radio, marimo-range-slider, marimo-slider, marimo-switch, marimo-text, marimo-text-area
   ):not([inert])`;
+  // The heading that an anchor names is drawn only after the browser has looked for it.
+  let anchor = decodeURIComponent(location.hash.slice(1));
+  for (const event of ["wheel", "pointerdown", "keydown"]) addEventListener(event, () => (anchor = ""));
+  const toAnchor = () => anchor && document.getElementById(anchor)?.scrollIntoView();
+  const growing = new ResizeObserver(toAnchor); // as pictures and widgets above it take their room
   new MutationObserver(() => {
+    if (anchor) for (const output of document.querySelectorAll("[id^=output-]")) growing.observe(output);
     for (const control of document.querySelectorAll(fixed)) control.inert = true;
   }).observe(document.documentElement, { childList: true, subtree: true });
   if (location.protocol === "file:") {

@@ -115,8 +115,7 @@ def train(
     chunk, and a run that finds its own goes on from there. The `callback` is given `as_flow(model)`
     after every chunk, and whatever it raises ends the run.
     """
-    if callback is not None and not callable(callback):
-        raise TypeError("callback must be a function, called as callback(step, flow).")
+    check_callback(callback)
     num_steps = checks.count("num_steps", num_steps, least=len(stages), most=10_000_000)
     starts = tuple(num_steps * index // len(stages) for index in range(len(stages)))
     rates = _schedule(checks.number("learning_rate", learning_rate), num_steps, starts[-1])
@@ -161,6 +160,12 @@ def train(
                 callback(len(run.losses), as_flow(so_far))
     fitted = eqx.combine(compute.to_host(run.best), rest)
     return Fit(fitted, run.losses, run.scores[1:] if validate else None, starts)
+
+
+def check_callback(callback: Callback | None) -> None:
+    """Refuse a callback that cannot be called, before there is any work to lose."""
+    if callback is not None and not callable(callback):
+        raise TypeError("callback must be a function, called as callback(step, flow).")
 
 
 def batch(name: str, size: Any, model: Any) -> int:

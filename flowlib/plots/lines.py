@@ -52,12 +52,14 @@ def losses(
     }
     figure, axes = page.panel("step", ylabel, width=3.05)
     _plot(axes, lines)
-    # The first steps can be a hundred times the rest, and would flatten it.
+    # The first steps, or one spike, can be a hundred times the rest, and would flatten it.
     settled = np.concatenate([[], *(y[:, y.shape[1] // 40 :].ravel() for *_, y in lines.values())])
     if top is not None:
         axes.set_ylim(-0.03 * top, top)
-    elif len(settled := settled[np.isfinite(settled)]) and (span := np.ptp(settled)):
-        axes.set_ylim(settled.min() - 0.05 * span, settled.max() + 0.3 * span)
+    elif len(settled := settled[np.isfinite(settled)]):
+        low, high = settled.min(), np.quantile(settled, 0.98)
+        if high > low:
+            axes.set_ylim(low - 0.05 * (high - low), high + 0.5 * (high - low))
     for step, name in (stages or {}).items():
         axes.axvline(step, color=INK, linewidth=0.5, linestyle=":")
         place = axes.get_xaxis_transform()

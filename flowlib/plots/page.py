@@ -149,11 +149,11 @@ def row(items: Iterable[Html], *, least: int | None = None) -> Html:
     )
 
 
-def strip(title: str, items: Sequence[Html]) -> Html:
-    """Thumbnails under one title, up to five to a line at any width."""
+def strip(title: str, items: Sequence[Html], *, width: int = 295) -> Html:
+    """Thumbnails under one title, up to five to a line, in at most `width` pixels."""
     cells, columns = "".join(item.markup for item in items), min(max(len(items), 3), 5)
     return Html(
-        '<div style="width:295px;max-width:100%;padding-right:14px">'
+        f'<div style="width:{int(width)}px;max-width:100%;padding-right:14px">'
         f'<div style="font-size:.85rem;font-weight:600">{html.escape(title)}</div>'
         f'<div style="display:grid;grid-template-columns:repeat({columns},minmax(0,1fr));gap:4px">'
         f"{cells}</div></div>",

@@ -12,17 +12,19 @@ from scipy.spatial import KDTree
 from flowlib.inference.continuation import symmetry_of
 from flowlib.models.sites import entry_name
 from flowlib.plots import page
+from flowlib.plots.lines import curves
 from flowlib.plots.page import Html
 from flowlib.plots.palette import INK, colour
 from flowlib.results import clusters, corner
 from flowlib.results.interop import constants
 from flowlib.results.modes import mode_table
 from flowlib.results.result import Result
-from flowlib.results.scales import Scale
+from flowlib.results.scales import Scale, limits
+from flowlib.results.summary import moments
 from flowlib.targets.base import Target
 
 MAX_DOTS = 4000
-MAX_NAMES = 4
+MAX_NAMES, MOST_IN_A_CORNER = 4, 5
 MOST_COMPARED = 16  # coordinates by which a draw is given to a mode: those that differ most
 
 Results = Mapping[str, Result]  # by method, as the palette names them. The last one is `infer`'s.
@@ -61,17 +63,45 @@ def pairs(results: Results, names: Sequence[str]) -> Html:
     if not 1 <= len(names) <= MAX_NAMES:
         raise ValueError(f"names must list 1 to {MAX_NAMES} entries; got {len(names)}.")
     last = [*results.values()][-1]
-    rows = {m: np.concatenate(columns(r.samples, names, last)) for m, r in results.items()}
-    shared = [
-        corner.Column(_short(name), Scale.of([np.concatenate([x[:, k] for x in rows.values()])]))
-        for k, name in enumerate(names)
-    ]
-    panels = []
-    for method, x in rows.items():
-        figure = Figure(figsize=(4.1, 4.1 if len(names) > 1 else 2.6))
+    rows = {m: (m, np.concatenate(columns(r.samples, names, last))) for m, r in results.items()}
+    return of_draws(rows, names)
+
+
+def of_draws(groups: Mapping[str, tuple[str, np.ndarray]], names: Sequence[str]) -> Html:
+    """Every column of some draws, given as {title: (method, draws)}, on shared axes.
+
+    Each group gets a corner plot. Where that would be too crowded, each column gets a histogram.
+    """
+    pooled = np.concatenate([x for _, x in groups.values()])
+    if len(names) > MOST_IN_A_CORNER:
+        return page.row((_marginal(groups, k, name) for k, name in enumerate(names)), least=140)
+    shared = [corner.Column(_short(name), Scale.of([pooled[:, k]])) for k, name in enumerate(names)]
+    side, panels = 4.1 if len(names) <= MAX_NAMES else 5.0, []
+    for title, (method, x) in groups.items():
+        figure = Figure(figsize=(side, side if len(names) > 1 else 2.6))
         corner.draw(figure, [corner.Group(x, colour(method), is_one_mode=False)], shared, INK)
-        panels.append(page.show(figure, method))
+        panels.append(page.show(figure, title))
     return page.row(panels)
+
+
+def table(draws: np.ndarray, names: Sequence[str], prior_draws: np.ndarray, title: str) -> Html:
+    """Each column's mean, deviation and 90% interval, and its width beside the prior's."""
+    rows = []
+    for name, own, before in zip(names, draws.T, prior_draws.T, strict=True):
+        numbers = dict(zip(["mean", "sd", "5%", "95%"], moments(own), strict=True))
+        narrowing = f"{before.std() / own.std():.1f}"
+        rows.append({"parameter": name, **numbers, "prior's sd over this sd": narrowing})
+    return page.table(rows, title)
+
+
+def _marginal(groups: Mapping[str, tuple[str, np.ndarray]], column: int, name: str) -> Html:
+    edges = np.linspace(*limits(np.concatenate([x[:, column] for _, x in groups.values()])), 31)
+    centres = (edges[1:] + edges[:-1]) / 2
+    lines = {
+        title: (method, centres, np.histogram(x[:, column], edges, density=True)[0])
+        for title, (method, x) in groups.items()
+    }
+    return curves(lines, name, labels=(name, "density"))
 
 
 def mode_shares(results: Results) -> dict[str, np.ndarray]:
@@ -108,10 +138,10 @@ def modes(results: Results, title: str = "") -> Html | None:
     return page.table(table, title)
 
 
-def costs(results: Results, seconds: Mapping[str, float], title: str = "") -> Html:
+def costs(results: Results, title: str = "") -> Html:
     """What each method delivered and what it spent, one column a method."""
 
-    def facts(result: Result, time: float) -> dict[str, str]:
+    def facts(result: Result) -> dict[str, str]:
         r_hat = np.fmax.reduce(np.concatenate([value.ravel() for value in result.r_hat.values()]))
         evidence = "none"
         if result.log_evidence is not None:
@@ -122,10 +152,9 @@ def costs(results: Results, seconds: Mapping[str, float], title: str = "") -> Ht
             "largest R-hat": f"{r_hat:.3f}",
             "log evidence": evidence,
             "gradients": f"{result.num_gradients:,}",
-            "seconds, with compiling": f"{time:.1f}",
         }
 
-    found = {method: facts(result, seconds[method]) for method, result in results.items()}
+    found = {method: facts(result) for method, result in results.items()}
     labels = next(iter(found.values()))
     return page.table(
         [{"": label} | {m: f[label] for m, f in found.items()} for label in labels], title

@@ -114,24 +114,29 @@ def draws(
     points = points[:: -(-len(points) // MAX_DOTS)]
     labels = (tables.columns_of_draws(x) or X) if labels is None else labels
     figure, axes = _square(box, labels, board=board, large=large)
-    axes.plot(*points.T, ".", color=colour(method), markersize=2.2, markeredgewidth=0, alpha=0.7)
+    size = 2.2 if len(points) > 1000 else 4.5
+    axes.plot(*points.T, ".", color=colour(method), markersize=size, markeredgewidth=0, alpha=0.7)
     if marks is not None:
         axes.plot(*crosses.T, "+", color=INK, markersize=10)
     return page.show(figure, title, note)
 
 
-def thumbnail(x: ArrayLike, method: str, note: str = "", *, extent: Extent | None = None) -> Html:
+def thumbnail(
+    x: ArrayLike, method: str, note: str = "", *, extent: Extent | None = None, bins: int = 48
+) -> Html:
     """A small histogram of draws with no axes. In a grid of many fits, give all one `extent`."""
     points = _rows(x)
     left, right, bottom, top = _around(points) if extent is None else _box(extent)
     points = points[np.isfinite(points).all(1)]
-    counts = np.histogramdd(points, 48, ((left, right), (bottom, top)))[0]
+    counts = np.histogramdd(
+        points, checks.count("bins", bins, most=512), ((left, right), (bottom, top))
+    )[0]
     full = np.quantile(counts[counts > 0], 0.9) if counts.any() else 1
     file, image = io.BytesIO(), np.kron(counts.T, np.ones((3, 3)))
     imsave(file, image, 0, full, shades(method), origin="lower")  # far quicker than a figure's own
     figure = Figure()
     figure.figimage(image, cmap=shades(method), vmin=0, vmax=full, origin="lower", resize=True)
-    return Html(page.picture(file.getvalue(), 96, "", note).markup, (figure,))
+    return Html(page.picture(file.getvalue(), 5 * bins // 2, "", note).markup, (figure,))
 
 
 def paths(
@@ -142,11 +147,12 @@ def paths(
     *,
     until: float = 1.0,
     extent: Extent | None = None,
+    board: bool = True,
 ) -> Html:
     """Paths shaped (n, times, 2) on even times from 0 to 1: trails, and dots at time `until`."""
     every, now = _moment(points, until)
     box = _around(_rows(every)) if extent is None else _box(extent)
-    figure, axes = _square(box, X, board=True, large=True)
+    figure, axes = _square(box, X, board=board, large=True)
     trails = LineCollection(list(every[:TRAILS, : now + 1]), colors=colour(method), linewidths=0.8)
     axes.add_collection(trails, autolim=False)
     axes.plot(*every[:, now].T, ".", color=colour(method), markersize=2, mew=0, alpha=0.5)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from flowlib.runtime import jaxprs, linalg, precision
+from flowlib.runtime import jaxprs, linalg, precision, stopping
 
 # A compiled program holds megabytes and scores of memory maps, of which a process may have only
 # 65,000. JAX would keep one for every shape of data that it has ever seen.
@@ -52,6 +52,7 @@ def compiled(function: Callable[..., Any], *, static: int = 0) -> Callable[..., 
     """
 
     def call(*args: Any) -> Any:
+        stopping.check()
         fixed = args[:static]
         leaves, structure = jax.tree.flatten(args[static:])
         key = function, fixed, structure, precision.is_wide(), *map(_signature, leaves)
@@ -107,7 +108,9 @@ def _compile(function: Callable[..., Any], leaves: Sequence[Any]) -> Callable[..
 
 
 def _ready(jitted: Any, leaves: Sequence[Any]) -> Callable[..., Any]:
-    jitted.lower(*leaves).compile()  # which the first call then finds
+    lowered = jitted.lower(*leaves)
+    stopping.check()  # XLA cannot be interrupted once it has begun
+    lowered.compile()  # which the first call then finds
     return jitted
 
 

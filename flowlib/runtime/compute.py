@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import threadpool_limits
 
-from flowlib.runtime import checks, jaxprs, linalg, precision
+from flowlib.runtime import checks, jaxprs, linalg, precision, stopping
 from flowlib.runtime.compiling import compiled, one_cpu
 
 T = TypeVar("T")
@@ -27,7 +27,6 @@ BLOCK = 1024
 NUMBERS_PER_CALL = 2**16  # in and out of a call whose rows take turns
 WORTH_A_THREAD = 3e6  # multiplications; for less, starting the threads takes longer
 
-_abandoned: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("abandoned")
 _blas_lock = threading.Lock()
 
 
@@ -51,16 +50,17 @@ def parallel(
 
     if len(items) < 2 or not one_cpu():
         return collect(map(function, items))
-    x64, abandoned = precision.is_wide(), threading.Event()
+    x64, abandoned, context = precision.is_wide(), threading.Event(), contextvars.copy_context()
 
     def call(item: T) -> R:
-        _abandoned.set(abandoned)
-        with jax.enable_x64(x64):
+        with stopping.when(abandoned.is_set), jax.enable_x64(x64):
+            stopping.check()
             return jax.block_until_ready(function(item))
 
     pool = ThreadPoolExecutor(min(len(items), _cores()))
     try:
-        return collect(pool.map(call, items))
+        # Each job runs in the caller's context, so whatever stops the caller stops the jobs.
+        return collect(pool.map(lambda item: context.copy().run(call, item), items))
     finally:  # after Ctrl-C, neither the queue nor a long job under way is waited for
         abandoned.set()
         pool.shutdown(wait=False, cancel_futures=True)
@@ -81,12 +81,6 @@ def in_background(function: Callable[[], Any]) -> None:
         threading.Thread(target=call).start()
 
 
-def stop_if_abandoned() -> None:
-    """End a long job of `parallel` whose caller has gone, as after Ctrl-C."""
-    if (event := _abandoned.get(None)) is not None and event.is_set():
-        raise CancelledError
-
-
 class Pace:
     """Splits a run of steps into calls of about a second, between which Ctrl-C is seen.
 
@@ -102,7 +96,6 @@ class Pace:
     def split(self, first: int, last: int) -> Iterator[tuple[int, int]]:
         """The start and the length of each call. Wait for a call's result before the next."""
         while first < last:
-            stop_if_abandoned()
             size, start = min(self.stride, last - first), perf_counter()
             yield first, size
             if self.timed:

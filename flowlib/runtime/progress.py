@@ -1,12 +1,18 @@
 """One progress bar for terminals, Jupyter and marimo."""
 
 import contextlib
+import contextvars
 import sys
 import time
 from collections.abc import Callable, Iterator
 
 Advance = Callable[[int, str], None]
 REFRESH = 0.2  # seconds between two updates of a gauge within one stage
+
+# Whoever sets this is told of progress, as a line of text, in place of any bar.
+listener: contextvars.ContextVar[Callable[[str], None] | None] = contextvars.ContextVar(
+    "progress listener", default=None
+)
 
 
 @contextlib.contextmanager
@@ -15,6 +21,16 @@ def progress(title: str, total: int, show: bool) -> Iterator[Advance]:
     marimo = sys.modules.get("marimo")
     if not show:
         yield lambda steps, note: None
+    elif (tell := listener.get()) is not None:
+        done = 0
+
+        def count(steps: int, note: str) -> None:
+            nonlocal done
+            done += steps
+            tell(f"{title}: {done:,} of {total:,}" + (f", {note}" if note else ""))
+
+        count(0, "")
+        yield count
     elif marimo is not None and marimo.running_in_notebook():
         with marimo.status.progress_bar(total=total, title=title, remove_on_exit=True) as bar:
             yield lambda steps, note: bar.update(increment=steps, subtitle=note)
@@ -51,6 +67,8 @@ def _status_line(title: str, show: bool) -> Iterator[Callable[[str], object]]:
     marimo = sys.modules.get("marimo")
     if not show:
         yield lambda text: None
+    elif (tell := listener.get()) is not None:
+        yield lambda text: tell(f"{title}: {text}")
     elif marimo is not None and marimo.running_in_notebook():
         with marimo.status.spinner(title=title, remove_on_exit=True) as spinner:
             yield lambda text: spinner.update(subtitle=text)

@@ -123,7 +123,6 @@ def _run(
         own = slice(first_chain, first_chain + plan.chains)
         count, position = len(range(chains)[own]), y[:, own]
         for first in range(0, steps, plan.steps):
-            compute.stop_if_abandoned()
             size = min(plan.steps, steps - first)
             padding = [(0, 0), (0, plan.rows - count), (0, 0)]
             each = tuning, np.pad(seeds[:, own], padding), np.pad(position, padding)

@@ -1,5 +1,6 @@
 """The simulations that have been paid for: in memory, and in a checkpoint that outlives the run."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -148,6 +149,20 @@ class Runs:
     def _rows_of(self, x: ArrayLike) -> np.ndarray:
         is_flat = isinstance(x, np.ndarray) and x.shape[1:] == (self.layout.width,)
         return np.asarray(checks.floats("x", x), float) if is_flat else self.layout.read(x).rows
+
+
+def read_observation(observed: Data) -> tuple[Layout, np.ndarray]:
+    """How an observation is laid out, and its numbers."""
+
+    def one_row(array: Any) -> np.ndarray:
+        return np.asarray(checks.finite("observed", array))[None]
+
+    if isinstance(observed, Mapping):
+        batch: Any = {name: one_row(array) for name, array in observed.items()}
+    else:
+        batch = tuple(map(one_row, observed)) if isinstance(observed, tuple) else one_row(observed)
+    layout = Layout.of(batch, 1)
+    return layout, layout.read(batch).rows[0]
 
 
 def in_format_2(tree: Any) -> Simulations | None:

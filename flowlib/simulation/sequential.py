@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,16 @@ from jax import Array
 from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from flowlib.fitting.loop import Callback, check_callback
 from flowlib.flows import Flow
 from flowlib.results.problems import Problem
 from flowlib.runtime import checks
 from flowlib.simulation import truncation
 from flowlib.simulation.calibration import Calibration, calibrate
-from flowlib.simulation.context import Layout
 from flowlib.simulation.diagnosis import diagnose
 from flowlib.simulation.fit import COMMITTEE, check_default_networks
 from flowlib.simulation.model import UnfamiliarObservation
-from flowlib.simulation.runs import Data, Plan, Runs, Simulations
+from flowlib.simulation.runs import Data, Plan, Runs, Simulations, read_observation
 from flowlib.simulation.study import Simulator, Study
 from flowlib.storage import format as files
 from flowlib.storage.checkpoints import check_path
@@ -83,6 +82,7 @@ def fit_sequential(
     batch_size: int | None = None,
     simulations: tuple[ArrayLike, Data] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    callback: Callback | None = None,
     progress_bar: bool = True,
 ) -> SequentialFit:
     """Learn the posterior of `observed`, spending `num_simulations` runs where it matters.
@@ -107,12 +107,15 @@ def fit_sequential(
             of this function for this observation.
         checkpoint: A file that keeps every finished batch. A later call with the same prior and
             observation takes them up, whatever its other options are.
+        callback: Called as `callback(step, flow)` every 100 steps of each round's training, with
+            the `ConditionalFlow` so far.
         progress_bar: Whether to show progress.
     """
     seed = checks.seeds(checks.generator(key), 1)
     if not callable(simulator):
         raise TypeError("simulator must be a function, called as simulator(key, theta).")
-    vectors, (layout, row) = truncation.Prior(prior), _read_observation(observed)
+    check_callback(callback)
+    vectors, (layout, row) = truncation.Prior(prior), read_observation(observed)
     vectors.check()
     check_default_networks(vectors.dim, layout)
     width = vectors.dim + layout.width
@@ -135,7 +138,7 @@ def fit_sequential(
         )
     runs.write()  # a path that cannot be written fails before any work
     try:
-        return _run_rounds(Study(simulator, runs, progress_bar), total)
+        return _run_rounds(Study(simulator, runs, callback, progress_bar), total)
     except BaseException as error:
         vars(error)["simulations"] = runs.simulations
         if len(runs.theta):
@@ -186,17 +189,3 @@ def _run_rounds(study: Study, total: int) -> SequentialFit:
         calibration=report,
         problems=diagnose(enclosing, study, flow, draws) + report.problems,
     )
-
-
-def _read_observation(observed: Any) -> tuple[Layout, np.ndarray]:
-    """How an observation is laid out, and its numbers."""
-
-    def one_row(array: Any) -> np.ndarray:
-        return np.asarray(checks.finite("observed", array))[None]
-
-    if isinstance(observed, Mapping):
-        batch: Any = {name: one_row(array) for name, array in observed.items()}
-    else:
-        batch = tuple(map(one_row, observed)) if isinstance(observed, tuple) else one_row(observed)
-    layout = Layout.of(batch, 1)
-    return layout, layout.read(batch).rows[0]

@@ -8,9 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from flowlib.runtime import checks
+from flowlib.fitting.loop import Callback
+from flowlib.runtime import checks, stopping
 from flowlib.runtime.progress import progress
 from flowlib.simulation import truncation
+from flowlib.simulation.context import Layout
 from flowlib.simulation.fit import MIN_SIMULATIONS, fit_posterior
 from flowlib.simulation.model import ConditionalFlow, UnfamiliarObservation
 from flowlib.simulation.runs import Data, Guess, Runs
@@ -26,8 +28,11 @@ ENOUGH_INSIDE = 100  # runs; a fit that would have fewer within a region uses th
 class Study:
     """The simulations so far, and the regions that the prior has been cut down to."""
 
-    def __init__(self, simulator: Simulator, runs: Runs, progress_bar: bool) -> None:
-        self.simulator, self.runs, self.progress_bar = simulator, runs, progress_bar
+    def __init__(
+        self, simulator: Simulator, runs: Runs, callback: Callback | None, progress_bar: bool
+    ) -> None:
+        self.simulator, self.runs = simulator, runs
+        self.callback, self.progress_bar = callback, progress_bar
         self.prior, self.layout, self.observed = runs.prior, runs.layout, runs.observed
         self.regions: list[Region] = []
         self.planned = np.zeros((0, self.prior.dim))
@@ -80,7 +85,8 @@ class Study:
             for first in range(start, start + n, batch_size):
                 key, last = checks.new_key(rng), min(first + batch_size, start + n)
                 if len(theta := self.planned[len(self.runs.theta) : last]):
-                    self.runs.add(theta, self._run(key, theta))
+                    rows = run_batch(self.simulator, key, theta, self.layout, self.observed)
+                    self.runs.add(theta, rows)
                 advance(last - first, "simulating")
 
     def fit(
@@ -92,6 +98,7 @@ class Study:
             self.layout.join(self.runs.rows[rows]),
             bounds=self.prior.bounds if np.isfinite(self.prior.bounds).any() else None,
             num_networks=networks,
+            callback=self.callback,
             progress_bar=self.progress_bar,
         ).flow
 
@@ -111,20 +118,25 @@ class Study:
             )
         return np.asarray(draws, float)
 
-    def _run(self, key: Array, theta: np.ndarray) -> np.ndarray:
-        x = self.simulator(key, theta.copy())
-        try:
-            rows, batched = self.layout.read(x)
-        except (TypeError, ValueError):
-            batched = False
-        if not batched or len(rows) != len(theta):
-            shapes = functools.partial(jax.tree.map, np.shape, is_leaf=lambda a: type(a) is list)
-            error = ValueError(
-                f"Given theta of shape {theta.shape}, simulator must return {len(theta)} rows "
-                f"of numbers, each shaped as observed is: {shapes(self.layout.join(self.observed))}"
-                f". It returned {type(x).__name__} of shape {shapes(x)}. That theta and that "
-                "output are in this error's .last_batch."
-            )
-            vars(error)["last_batch"] = theta, x
-            raise error
-        return rows
+
+def run_batch(
+    simulator: Simulator, key: Array, theta: np.ndarray, layout: Layout, observed: np.ndarray
+) -> np.ndarray:
+    """One call of the simulator, as flat rows that are laid out as the row `observed` is."""
+    stopping.check()
+    x = simulator(key, theta.copy())
+    try:
+        rows, batched = layout.read(x)
+    except (TypeError, ValueError):
+        batched = False
+    if not batched or len(rows) != len(theta):
+        shapes = functools.partial(jax.tree.map, np.shape, is_leaf=lambda a: type(a) is list)
+        error = ValueError(
+            f"Given theta of shape {theta.shape}, simulator must return {len(theta)} rows "
+            f"of numbers, each shaped as observed is: {shapes(layout.join(observed))}"
+            f". It returned {type(x).__name__} of shape {shapes(x)}. That theta and that "
+            "output are in this error's .last_batch."
+        )
+        vars(error)["last_batch"] = theta, x
+        raise error
+    return rows

@@ -9,6 +9,20 @@ from playwright.sync_api import expect
 NOTEBOOK = Path(__file__).with_name("viewers.py")
 ROOT = Path(__file__).parents[2]
 
+SWEEP = """(root, [space, places]) => places.map(([u, v]) => {
+    const plot = root.querySelector(`[data-space=${space}] .fv-plot`);
+    const { left, top, width, height } = plot.getBoundingClientRect();
+    const [clientX, clientY] = [left + width * (1 + u) / 2, top + height * (1 - v) / 2];
+    plot.dispatchEvent(new PointerEvent("pointermove", { pointerId: 1, clientX, clientY }));
+    const handle = plot.querySelector(".fv-handle").getBoundingClientRect();
+    const centre = [handle.x + handle.width / 2, handle.y + handle.height / 2];
+    const found = { miss: [centre[0] - clientX, centre[1] - clientY] };
+    for (const { dataset } of root.querySelectorAll("[data-row]")) {
+        found[dataset.row] = dataset.value.split(" ").map(parseFloat);
+    }
+    return found;
+})"""
+
 expect.set_options(timeout=120_000)
 
 
@@ -30,6 +44,20 @@ def visit(browser, address, **options):
         page.goto(address)
         yield page
     assert not faults
+
+
+def menu(page, label):
+    return page.locator("marimo-dropdown").filter(has_text=label).first.locator("select")
+
+
+def opacity(locator):
+    return locator.evaluate(
+        """(element) => {
+            let total = 1;
+            for (let e = element; e; e = e.parentElement) total *= getComputedStyle(e).opacity;
+            return total;
+        }"""
+    )
 
 
 class Viewer:
@@ -68,3 +96,12 @@ class Viewer:
         """The least and greatest value along the panel's horizontal axis."""
         handle = self.find(".fv-handle", space)
         return [float(handle.get_attribute(f"aria-value{end}")) for end in ("min", "max")]
+
+    def sweep(self, space, places):
+        """Drag to each place. Gives each row of the readout, and the handle's miss in pixels."""
+        self.drag(space, 0, 0, release=False)
+        found = self.root.evaluate(SWEEP, [space, places.tolist()])
+        self.page.mouse.up()
+        rows = {name: np.array([own[name] for own in found], float) for name in found[0]}
+        assert all(own.shape == (len(places), 2) for own in rows.values())
+        return rows, np.linalg.norm(rows.pop("miss"), axis=1)

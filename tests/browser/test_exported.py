@@ -41,11 +41,11 @@ def page(browser, site):
     """The notebook's page, opened from disk by way of the index."""
     with visit(browser, (site / "index.html").as_uri(), offline=True) as opened:
         opened.get_by_role("link", name=f"Viewers {cases.MARKUP}").click()
-        Viewer(opened, 3).wait("interpolated")
+        Viewer(opened, 3).wait("stored")
         yield opened
 
 
-def test_x_is_within_two_percent_of_the_panel_even_across_a_tear(page):
+def test_x_is_exact_even_across_a_tear(page):
     board, rng = Viewer(page, 0), np.random.default_rng(0)
     along, across = rng.uniform(-2.6, 2.6, 300), rng.uniform(-0.03, 0.03, 300)
     tear = np.column_stack([across - (13 + 40 * along) / 90, along])
@@ -53,34 +53,50 @@ def test_x_is_within_two_percent_of_the_panel_even_across_a_tear(page):
     board.drag("z", 0, 0, release=False)
     z, x = np.array(board.root.evaluate(SWEEP, (wanted / 3.5).tolist())).transpose(1, 0, 2)
     page.mouse.up()
-    np.testing.assert_allclose(z, wanted, atol=0.008)  # half a pixel
+    np.testing.assert_allclose(z, wanted, atol=0.02)  # half a step of the grid, which is 1.2 pixels
     with jax.enable_x64(True):
         gaps = np.linalg.norm(x - np.asarray(cases.TORN.forward(z)), axis=1)
-    assert gaps.max() < 0.02 * np.ptp(board.window("x"))
-
-
-def test_dragging_x_gives_arrows_near_the_live_ones(page):
-    board = Viewer(page, 0)
-    board.drag("x", 0.45, 0.2)
-    rows, (low, high) = board.rows(), board.window("x")
-    assert (rows["x"][0] - low) / (high - low) == pytest.approx(0.725, abs=0.005)
-    expected = cases.autodiff(targets.checkerboard(), cases.TORN, rows["z"])
-    for name in ("x", "score", "pulled", "sum"):
-        assert np.linalg.norm(rows[name] - expected[name]) < 0.2 * np.linalg.norm(expected[name])
+    assert gaps.max() < 1e-4
 
 
 @pytest.mark.parametrize("space", ["x", "z"])
-def test_no_force_points_the_wrong_way_even_over_empty_cells(page, space):
-    board, shown = Viewer(page, 0), 0
-    for u, v in np.random.default_rng(0).uniform(-0.6, 0.6, (25, 2)):
-        board.drag(space, u, v, steps=1)
-        if not (rows := board.rows())["sum"].size:
-            continue
-        shown += 1
-        exact = cases.autodiff(targets.checkerboard(), cases.TORN, rows["z"])["sum"]
-        cosine = rows["sum"] @ exact / np.linalg.norm(rows["sum"]) / np.linalg.norm(exact)
-        assert cosine > np.cos(np.radians(30))
-    assert shown >= 22
+def test_500_points_each_show_the_exact_forces_of_a_point_within_two_pixels(page, space):
+    board = Viewer(page, 0)
+    rows, gaps = board.sweep(space, np.random.default_rng(0).uniform(-0.9, 0.9, (500, 2)))
+    assert gaps.max() < 2
+    for index in range(0, 500, 20):
+        expected = cases.autodiff(targets.checkerboard(), cases.TORN, rows["z"][index])
+        for name in ("x", "score", "pulled", "sum"):
+            np.testing.assert_allclose(rows[name][index], expected[name], rtol=0.01, atol=0.01)
+    assert all(np.isfinite(own).all() for own in rows.values())
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["a plane", "a slice"])
+@pytest.mark.parametrize("space", ["x", "z"])
+def test_arrow_keys_never_stick(page, space, index):
+    viewer = Viewer(page, index)
+    viewer.drag(space, -0.3, 0.1)
+    low, high = viewer.window(space)
+    start = viewer.rows()[space][0]
+    for _ in range(35):
+        viewer.find(".fv-handle", space).press("ArrowRight")
+    assert (viewer.rows()[space][0] - start) / (high - low) == pytest.approx(0.25, abs=0.01)
+
+
+def test_the_checkerboard_lesson_exports_with_its_code_and_forces_everywhere(browser, tmp_path):
+    assert cli.main(["export", str(tmp_path), "checkerboard"]) == 0
+    address = (tmp_path / "checkerboard.html").as_uri() + "#the-paths-through-time"
+    with visit(browser, address, offline=True) as opened:
+        board = Viewer(opened, 0).wait("stored")
+        expect(opened.get_by_role("heading", name="The paths through time")).to_be_in_viewport()
+        expect(opened.locator(".flowlib-code", has_text="num_steps=2500")).to_be_visible()
+        for space in "zx":
+            rows, gaps = board.sweep(space, np.random.default_rng(1).uniform(-0.8, 0.8, (500, 2)))
+            assert gaps.max() < 2
+            assert all(np.isfinite(own).all() for own in rows.values())
+        film = opened.locator(".flowlib-film")
+        film.locator("canvas").click()
+        expect(film).to_have_attribute("data-launched", "1")
 
 
 def test_a_second_export_keeps_the_first_and_no_link_leads_nowhere(browser, site, tmp_path):
@@ -109,7 +125,7 @@ def test_the_path_through_time_is_interpolated_too(page):
 
 def test_the_page_says_what_needs_a_kernel_and_keeps_markup_as_text(page):
     sliced = Viewer(page, 1)
-    expect(sliced.find(".fv-note")).to_contain_text("interpolated")
+    expect(sliced.find(".fv-note")).to_contain_text("exact values were saved")
     expect(sliced.root.get_by_role("button", name="Launch HMC")).to_be_disabled()
     expect(sliced.root.get_by_label("Vertical coordinate")).to_be_disabled()
     expect(sliced.find(".fv-outcome")).to_contain_text("running kernel")
@@ -130,7 +146,7 @@ def test_the_site_also_works_from_a_folder_of_a_web_server(browser, site):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/{site.name}/viewers.html"
         with visit(browser, address) as page:
-            Viewer(page, 3).wait("interpolated").drag("z", 0.4, 0)
+            Viewer(page, 3).wait("stored").drag("z", 0.4, 0)
             np.testing.assert_allclose(Viewer(page, 3).rows()["x"], [0, 1.4], atol=0.02)
             expect(page.locator(".katex").first).to_be_visible()
         server.shutdown()

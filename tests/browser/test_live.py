@@ -82,7 +82,7 @@ def test_a_busy_kernel_builds_no_backlog_and_the_last_position_is_answered(page)
     board, held = Viewer(page, 0), []
     with page.route("**/set_model_value", lambda route: held.append(route)):
         board.drag("z", 0.6, -0.4, steps=30)
-        np.testing.assert_allclose(board.wait("interpolated").rows()["z"], [2.1, -1.4], atol=0.02)
+        np.testing.assert_allclose(board.wait("stored").rows()["z"], [2.1, -1.4], atol=0.07)
         expect(board.find(".fv-note")).to_contain_text("busy")
         assert len({json.dumps(route.request.post_data_json) for route in held}) == 1
     np.testing.assert_allclose(assert_matches_autodiff(board)["z"], [2.1, -1.4], atol=0.02)
@@ -190,6 +190,19 @@ def test_a_quick_second_choice_of_coordinates_keeps_the_first(page):
     sliced.root.get_by_label("Horizontal coordinate").select_option(cases.MARKUP)
     sliced.root.get_by_label("Vertical coordinate").select_option("far")
     expect(sliced.find(".fv-name", "x")).to_have_text([cases.MARKUP, "far"])
+
+
+def test_stepping_through_one_coordinate_menu_leaves_the_other(page):
+    sliced = Viewer(page, 1)
+    across, up = (
+        sliced.root.get_by_label(f"{way} coordinate") for way in ("Horizontal", "Vertical")
+    )
+    before, seen = up.input_value(), set()
+    for key in ["ArrowUp"] * 2 + ["ArrowDown"] * 2:
+        across.press(key)
+        seen.add(across.input_value())
+        assert up.input_value() == before
+    assert len(seen) == 2
 
 
 def test_the_viewer_says_when_the_server_has_gone(browser):

@@ -1,15 +1,18 @@
 """The real notebooks in Chromium, with settings in the address that make them quick."""
 
+import contextlib
 import re
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import serve
+from benchmarks.browser import IS_FINISHED, serve
 from flowlib.export import gallery
-from tests.browser.driving import Viewer, visit
+from tests.browser.driving import Viewer, menu, opacity, visit
 
 CRESCENT = "/?file=crescent.py&steps=100&family=planar&families=radial"
 MINE = """def my_model(y):
@@ -33,22 +36,9 @@ def address(browser):
 @pytest.fixture(scope="module")
 def crescent(browser, address):
     with visit(browser, address + CRESCENT) as page:
+        expect(page.get_by_text("fits lost a mode").first).to_be_visible()
         expect(page.get_by_text("Your flow is").last).to_be_visible()
         yield page
-
-
-def menu(page, label):
-    return page.locator("marimo-dropdown").filter(has_text=label).first.locator("select")
-
-
-def opacity(locator):
-    return locator.evaluate(
-        """(element) => {
-            let total = 1;
-            for (let e = element; e; e = e.parentElement) total *= getComputedStyle(e).opacity;
-            return total;
-        }"""
-    )
 
 
 def test_the_front_door_leads_to_a_notebook_and_follows_the_dark_setting(browser, address):
@@ -64,7 +54,6 @@ def test_during_a_fit_old_output_is_dimmed_and_no_input_is_lost(crescent):
     Viewer(crescent, 0).wait().drag("z", 0.3, -0.2)
     point = Viewer(crescent, 0).wait().rows()["z"]
     menu(crescent, "Family").select_option("spline")
-    crescent.wait_for_timeout(1200)
     assert opacity(sentence) < 0.5
     menu(crescent, "Layer 4").select_option("swap")
     menu(crescent, "Layer 5").select_option("coupling")
@@ -95,6 +84,34 @@ def test_a_film_plays_and_scrubs_with_no_round_trip(crescent):
     assert not [url for url in requests if "/api/kernel" in url]
 
 
+def test_the_downloaded_script_runs_at_the_pages_settings(crescent, tmp_path):
+    with crescent.expect_download() as download:
+        crescent.get_by_text("as a script").last.click()
+    code = download.value.path().read_text() + "print(len(fit.losses), list(runs))"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.strip() == "100 [('radial', 16)]", done.stderr[-2000:]
+
+
+def test_four_visitors_who_move_controls_at_once_each_get_their_own_result(browser, address):
+    def scores(pages):
+        for page in pages:
+            expect(page.get_by_text("Our flow scores")).to_have_count(1)
+            page.wait_for_function(IS_FINISHED)
+        return [page.get_by_text("Our flow scores").inner_text() for page in pages]
+
+    with contextlib.ExitStack() as stack:
+        pages = [stack.enter_context(visit(browser, address + CRESCENT)) for _ in range(4)]
+        old = scores(pages)
+        for page, layers in zip(pages, "1212", strict=True):
+            menu(page, "Layers").select_option(layers)
+        for page, text in zip(pages, old, strict=True):
+            expect(page.get_by_text("Our flow scores")).not_to_have_text(text, use_inner_text=True)
+        one, two, *others = scores(pages)
+    assert one != two and others == [one, two]
+
+
 def test_on_a_phone_no_column_of_a_table_is_out_of_sight(crescent):
     crescent.set_viewport_size({"width": 360, "height": 740})
     cells = crescent.locator("table.flowlib-wide td")
@@ -109,21 +126,35 @@ def ordinary_folder():
         yield Path(folder)
 
 
+def edit_and_run(page, marker, code):
+    expect(page.locator("#App")).to_have_attribute("data-connection-state", "OPEN")
+    page.locator(".cm-content", has_text=marker).first.click()
+    page.keyboard.press("Control+a")
+    page.keyboard.insert_text(code)
+    runs = []
+    page.on("request", lambda request: "/runs" in request.url and runs.append(request))
+    for _ in range(30):  # marimo ignores the button until its kernel is up
+        if not runs:
+            page.get_by_test_id("run-button").last.click()
+            page.wait_for_timeout(2000)
+
+
+def test_a_simulator_pasted_before_the_first_run_is_the_one_that_runs(browser, ordinary_folder):
+    gallery.copy(ordinary_folder)
+    code = "my_prior, my_simulator, my_observed = dist.Normal(), lambda key, theta: theta, [1, 2]"
+    notebook = ordinary_folder / "simulation.py"
+    with serve("marimo", "edit", notebook) as running, visit(browser, running) as page:
+        edit_and_run(page, "YOUR SIMULATOR", code)
+        expect(page.get_by_text("Your simulator cannot be used").first).to_be_visible()
+        expect(page.get_by_text("must return 40 rows").first).to_be_visible()
+        expect(page.get_by_text("No check failed")).to_have_count(0)
+
+
 def test_a_copy_is_edited_run_in_one_step_saved_and_reopened(browser, ordinary_folder):
     gallery.copy(ordinary_folder)
     notebook = ordinary_folder / "your_model.py"
     with serve("marimo", "edit", notebook) as running, visit(browser, running) as page:
-        expect(page.locator("#App")).to_have_attribute("data-connection-state", "OPEN")
-        editor = page.locator(".cm-content", has_text="YOUR MODEL").first
-        editor.click()
-        page.keyboard.press("Control+a")
-        page.keyboard.insert_text(MINE)
-        runs = []
-        page.on("request", lambda request: "/runs" in request.url and runs.append(request))
-        for _ in range(30):  # marimo ignores the button until its kernel is up
-            if not runs:
-                page.get_by_test_id("run-button").last.click()
-                page.wait_for_timeout(2000)
+        edit_and_run(page, "YOUR MODEL", MINE)
         expect(page.get_by_text("infer: no check failed").first).to_be_visible()
         expect(page.locator("table", has_text="my_mean").first).to_be_visible()
         page.keyboard.press("Control+s")

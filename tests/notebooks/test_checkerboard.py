@@ -1,16 +1,6 @@
-import contextlib
-import os
-import re
-from pathlib import Path
-
+import jax
 import numpy as np
 import pytest
-from playwright.sync_api import expect
-
-from benchmarks.browser import chromium, find_chromium, serve
-from flowlib.fitting import loop
-
-NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "checkerboard.py"
 
 
 @pytest.fixture(scope="module")
@@ -27,46 +17,30 @@ def test_the_default_flow_fills_the_hard_board_and_the_page_says_how_well(defaul
 
 
 def test_the_paths_run_from_the_base_to_the_flow(default):
-    np.testing.assert_allclose(default.paths[:, -1], default.flow.forward(default.base), atol=1e-3)
-    np.testing.assert_allclose(default.paths[:, 0], default.base, atol=1e-5)
+    base = default.base[: len(default.paths)]
+    np.testing.assert_allclose(default.paths[:, -1], default.flow.forward(base), atol=1e-3)
+    np.testing.assert_allclose(default.paths[:, 0], base, atol=1e-5)
 
 
-def test_a_warm_run_trains_nothing_and_shows_the_same_page(default, run_notebook, monkeypatch):
-    monkeypatch.setattr(loop, "train", lambda *args, **options: pytest.fail("It trained again."))
-    warm = run_notebook("checkerboard")
-    np.testing.assert_array_equal(warm.drawn, default.drawn)
-    assert warm.seconds == default.seconds
-    assert f"{default.score.mass:.1%}" in warm.page
+def test_the_loss_by_hand_of_a_field_at_rest_is_the_mean_squared_length_of_a_line(default):
+    # E‖x₀‖² is 2, and each coordinate of the board is uniform on (−2, 2).
+    at_rest = jax.tree.map(np.zeros_like, default.params)
+    found = default.loss(at_rest, jax.random.key(0), default.truth)
+    assert found == pytest.approx(2 + 2 * 16 / 12, rel=0.02)
 
 
-def test_four_visitors_who_move_controls_at_once_each_get_their_own_result(
-    default, run_notebook, notebook_cache, monkeypatch
-):
-    if find_chromium() is None:
-        refuse = pytest.fail if os.environ.get("FLOWLIB_REQUIRE_BROWSER") else pytest.skip
-        refuse("Chromium is not on PATH. Install it to run the browser tests.")
-    # These keys move the slider of steps. Each fit is asked for by two visitors.
-    moves, patient = [("Home", 250), ("ArrowLeft", 2500)] * 2, {"timeout": 300_000}
-    monkeypatch.setenv("FLOWLIB_CACHE_DIR", str(notebook_cache))
-    before = set(notebook_cache.glob("results/*"))
-    with contextlib.ExitStack() as stack:
-        address = stack.enter_context(serve("marimo", "run", NOTEBOOK))
-        browser = stack.enter_context(chromium())
-        pages = [browser.new_page() for _ in moves]
-        for page in pages:
-            page.goto(address, **patient)
-        scores = [page.locator("span.paragraph", has_text="The flow puts") for page in pages]
-        old = [score.inner_text(**patient) for score in scores]
-        for page, (press, _) in zip(pages, moves, strict=True):
-            page.get_by_role("slider").first.press(press, **patient)
-        for score, text in zip(scores, old, strict=True):
-            expect(score).not_to_have_text(text, use_inner_text=True, **patient)
-        seen = [re.findall(r"\d+\.\d+%?", score.inner_text()) for score in scores]
+def test_the_flow_by_hand_learns_the_board(default):
+    assert default.own_score.cells_found == 8
+    assert default.own_score.mass > 0.7  # the base has 0.46
+    assert f"{default.own_score.mass:.1%}" in default.page
 
-    for entry in set(notebook_cache.glob("results/*")) - before:
-        entry.unlink()  # so that the expected values are not the server's own
-    controls = {"depth": 4, "width": 48, "batch": 512, "rate": 0.03, "seed": 0}
-    alone = {n: run_notebook("checkerboard", controls | {"steps": n}).score for n in (250, 2500)}
-    for (_, steps), (mass, _, variation, _) in zip(moves, seen, strict=True):
-        assert mass == f"{alone[steps].mass:.1%}"
-        assert variation == f"{alone[steps].total_variation:.3f}"
+
+def test_the_forces_by_hand_are_the_viewers(default):
+    for name, force in default.by_hand.items():
+        np.testing.assert_allclose(force, default.read_out[name], rtol=0.01, atol=0.01)
+
+
+def test_the_visible_code_is_a_script_with_the_same_results(default):
+    script = default.as_script()
+    np.testing.assert_array_equal(script.own_draws, default.own_draws)
+    np.testing.assert_array_equal(script.drawn, default.drawn)

@@ -3,13 +3,17 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 
+from flowlib.simulation import tasks
+
 
 @pytest.fixture(scope="module")
 def default(run_notebook):
-    return run_notebook("simulation")
+    return run_notebook(
+        "simulation", {"choice": tasks.two_moons.name, "budget": 1000, "objective": "flow_matching"}
+    )
 
 
-def test_the_defaults_pass_the_notebooks_own_checks(default):
+def test_an_example_passes_the_notebooks_own_checks(default):
     assert default.fit.problems == default.report.problems == []
     assert "No check failed" in default.page
 
@@ -34,6 +38,6 @@ def test_everything_follows_a_readers_own_simulator_with_no_likelihood(run_noteb
         )
 
     own = {"my_prior": dist.Normal(0, 3), "my_simulator": simulator, "my_observed": np.ones(4)}
-    run = run_notebook("simulation", {"choice": None, "budget": 300}, **own)
+    run = run_notebook("simulation", **own)  # with no choice made, the reader's own is what runs
     assert (run.learned.mean(), run.learned.std()) == pytest.approx((1, 0.1), abs=0.05)
-    assert "your simulator, 300 runs" in run.page and "Exact posterior" not in run.page
+    assert "your simulator, 1,000 runs" in run.page and "Exact posterior" not in run.page

@@ -24,6 +24,5 @@ def test_it_uses_no_process_wide_figure_and_no_other_notebook(path):
 @each
 def test_every_control_is_a_choice_from_a_list_that_the_address_keeps(path):
     # The server looks a choice up, but takes the number of a start-to-stop slider on trust.
-    assert "choices.menu(" in path.read_text() and "mo.ui." not in re.sub(
-        "#.*", "", path.read_text()
-    )
+    assert "choices.menu(" in path.read_text()
+    assert not re.search(r"mo\.ui\.(?!anywidget)", path.read_text())

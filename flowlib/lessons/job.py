@@ -1,0 +1,127 @@
+"""One cell's run in a thread of its own."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import marimo as mo
+
+from flowlib.lessons import watching
+from flowlib.runtime import lazy, progress, stopping
+from flowlib.widgets.monitor import Monitor
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from flowlib.lessons.memory import Outcome
+
+
+class Task(NamedTuple):
+    """What a job needs to know of its cell."""
+
+    code: str
+    execute: Callable[[], tuple[dict[str, object], object]]
+    """Runs the code, and returns the variables that it defined and its output."""
+    inputs: Mapping[str, object]
+    origins: Mapping[str, str | None]
+    """The keys of the cells that computed the inputs. See `memory.key`."""
+    has_imports: bool
+    runs_numpyro: bool
+    """Whether it traces a model by NumPyro's own samplers, which is not safe in two threads."""
+
+
+class Job:
+    """Runs a task, shows its progress, and can be stopped.
+
+    Args:
+        task: The cell.
+        show: Puts something under the cell's code, on the page. None if nobody is watching.
+        run_cell: Asks marimo to run the cell again, which collects the outcome or starts afresh.
+    """
+
+    def __init__(
+        self, task: Task, show: Callable[[object], None] | None, run_cell: Callable[[], None]
+    ) -> None:
+        self.task, self._show, self._run_cell = task, show, run_cell
+        self.key: str | None = None
+        self.outcome: Outcome | None = None
+        self.error: BaseException | None = None
+        self.stopped = False
+        self.thread = mo.Thread(target=self._run, daemon=True)
+        self._monitor: Monitor | None = None
+        self._lock = threading.Lock()
+        self.has_ended = self._is_left_alone = False
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether marimo has queued the cell again, or deleted it, since this job began."""
+        return self.thread.should_exit
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether the job ends in this time. If not, it calls `run_cell` when it does."""
+        self.thread.join(seconds)
+        with self._lock:
+            self._is_left_alone = not self.has_ended
+            return self.has_ended
+
+    def _run(self) -> None:
+        try:
+            with stopping.when(lambda: self.stopped or self.is_superseded):
+                self.outcome = self._compute()
+        except BaseException as error:  # `mo.stop` among them
+            if self.stopped or self.is_superseded:
+                return
+            self.error = error
+        with self._lock:
+            self.has_ended = True
+            if self._is_left_alone and not self.is_superseded:
+                self._run_cell()
+
+    def _compute(self) -> "Outcome":
+        with lazy.importing:
+            from flowlib import cache, model_lock
+            from flowlib.lessons import memory
+
+            cache.keep_compilations()
+        task = self.task
+        if self._show is not None:
+            watching.screen.set(self._picture)
+            progress.listener.set(lambda text: self._monitored().say(text))
+
+        def run() -> memory.Outcome:
+            with contextlib.ExitStack() as locks:
+                if task.has_imports:
+                    locks.enter_context(lazy.importing)
+                if task.runs_numpyro:
+                    locks.enter_context(model_lock)
+                stopping.check()
+                outcome = memory.Outcome(*task.execute())
+            stopping.check()  # a control may have changed while the code was reading it
+            return outcome
+
+        self.key = memory.key(task.code, task.inputs, task.origins)
+        return run() if self.key is None else memory.recalled(self.key, task.inputs, run)
+
+    def _picture(self, step: int, draws: "np.ndarray") -> None:
+        self._monitored().draw(step, draws)
+
+    def _monitored(self) -> Monitor:
+        """The job's progress line, which appears when there is first something to report."""
+        stopping.check()
+        with self._lock:
+            if self._monitor is None and self._show is not None:
+                self._monitor = Monitor(self._pressed)
+                self._show(self._monitor)
+        assert self._monitor is not None
+        return self._monitor
+
+    def stop(self) -> None:
+        """End the work at its next check. The cells that need its outcome go on waiting."""
+        self.stopped = True
+
+    def _pressed(self) -> None:
+        if self.stopped:
+            self._run_cell()
+        elif self._monitor is not None:
+            self.stopped = self._monitor.stopped = True

@@ -1,0 +1,263 @@
+"""Running a notebook's long cells in threads. All that leans on marimo's internals is here.
+
+marimo's kernel visits each cell that has to run, in order. On a visit to a long cell the scheduler
+starts a `Job` and tells marimo to skip the cell. It skips the cells that depend on that one too,
+and they keep their old output, dimmed. The kernel is then free for other cells, for controls and
+for widgets. When the job ends, the cell is marked as stale. On that second visit it is given the
+job's variables and output, as if it had just run, and the cells that depend on it follow.
+
+A control that changes makes marimo queue the cells that depend on it, which stops their jobs.
+"""
+
+import asyncio
+import functools
+import types
+from collections.abc import Mapping
+
+import marimo as mo
+from marimo._ast.cell import CellImpl
+from marimo._messaging.context import EXECUTION_CTX
+from marimo._plugins.ui._core.ui_element import UIElement
+from marimo._runtime import dataflow
+from marimo._runtime.cell_lifecycle_registry import CellLifecycleRegistry
+from marimo._runtime.context import get_context
+from marimo._runtime.context.kernel_context import KernelRuntimeContext
+from marimo._runtime.exceptions import MarimoRescheduleError, MarimoRuntimeException
+from marimo._runtime.executor.executor import DefaultExecutor
+from marimo._runtime.runner.scheduler import SequentialScheduler
+from marimo._types.ids import CellId_t
+
+from flowlib.lessons import listing
+from flowlib.lessons.job import Job, Task
+from flowlib.widgets.host import exporting
+from flowlib.widgets.page import Page
+
+# A cell that uses any of these packages may be slow, and is known to be safe in a thread. Any other
+# stays in the kernel's own thread, as one with a database connection must.
+THREADED = frozenset({"diffrax", "flax", "flowlib", "jax", "jaxlib", "numpyro", "optax"})
+# A cell with any of these words makes controls, and stays in the kernel's thread too.
+UNTHREADED = "choices.", "import choices", "downloads.", "script_button(", "mo.ui.", "mo.state("
+PATIENCE = 0.005  # seconds; a job that ends so soon needs no second visit
+
+
+class Scheduler(DefaultExecutor):
+    """The executor of one session's cells."""
+
+    def __init__(self, context: KernelRuntimeContext) -> None:
+        self.context, self.graph = context, context.graph
+        self.is_live, self.is_editor = not exporting(), mo.app_meta().mode == "edit"
+        self.shows_code = self.is_deserted = self.has_read_a_control = False
+        self.page: Page | None = None
+        self.jobs: dict[CellId_t, Job] = {}
+        self.owned: dict[CellId_t, CellLifecycleRegistry] = {}
+        """The widgets and files that each job has made. A second visit would close them."""
+        self.keys: dict[CellId_t, str | None] = {}
+
+    @staticmethod
+    def installed() -> "Scheduler":
+        """This session's scheduler, which takes over from marimo's executor at the first call."""
+        context = get_context()
+        assert isinstance(context, KernelRuntimeContext)
+        executor = vars(context._kernel._executor)  # the run that is under way holds it already
+        if "execute_cell_async" not in executor:
+            executor["execute_cell_async"] = Scheduler(context).execute_cell_async
+        return executor["execute_cell_async"].__self__
+
+    def open_page(self, *, show_code: bool) -> Page:
+        """The widget that looks after the whole page in the browser."""
+        self.shows_code = show_code
+        self.page = Page(left=self._left)
+        return self.page
+
+    def script(self) -> bytes:
+        """The visible cells, at the present settings."""
+        variables = self.context.globals
+        return script_of(self.graph, variables, self._values(variables)).encode()
+
+    async def execute_cell_async(self, cell: CellImpl, glbls: dict[str, object]) -> object:
+        """marimo's visit to a cell."""
+        own, inputs = cell.cell_id, self._inputs(cell, glbls)
+        self.keys.pop(own, None)
+        asyncio.get_running_loop().call_soon(self._report)  # which is once this run is over
+        self.has_read_a_control |= any(isinstance(glbls.get(n), UIElement) for n in cell.refs)
+
+        job = self.jobs.pop(own, None)
+        if job is not None and not self.is_live:
+            job.wait(None)
+        if job is not None and not _can_collect(job, cell, inputs):
+            self.owned.pop(own).dispose(own, deletion=False)
+            job = None
+        unfinished = (other for other, job in self.jobs.items() if not job.is_superseded)
+        if self.is_deserted or not self.graph.ancestors(own).isdisjoint(unfinished):
+            raise self._skipped(cell, keeps_output=not self._show_code(cell, glbls))
+        if job is None and not _is_threaded(cell, self._packages(cell, glbls)):
+            output = await super().execute_cell_async(cell, glbls)
+            self._note_controls(cell, glbls)
+            return self._with_code(cell, glbls, output)
+        if job is None:
+            may_show_progress = self._show_code(cell, glbls) or not cell.config.hide_code
+            job = self._start(cell, glbls, inputs)
+            if not job.wait(PATIENCE):
+                self.jobs[own] = job
+                raise self._skipped(cell, keeps_output=not may_show_progress)
+        return self._with_code(cell, glbls, self._collect(job, cell, glbls))
+
+    def _start(self, cell: CellImpl, glbls: dict[str, object], inputs: dict[str, object]) -> Job:
+        own, namespace = cell.cell_id, dict(glbls)  # marimo deletes the inputs if they change
+
+        def execute() -> tuple[dict[str, object], object]:
+            with get_context().provide_ui_ids(str(own)):
+                output = self.execute_cell(cell, namespace)
+                output = None if output is None or _is_marked(cell) else mo.as_html(output)
+            return {name: namespace[name] for name in cell.defs if name in namespace}, output
+
+        def show(monitor: object) -> None:
+            framed = mo.Html(f'<div class="flowlib-progress">{mo.as_html(monitor).text}</div>')
+            mo.output.replace(self._with_code(cell, namespace, framed, is_final=False))
+
+        computed = (name for name in inputs if not isinstance(glbls[name], UIElement))
+        task = Task(
+            cell.code,
+            execute,
+            inputs,
+            origins={n: self.keys.get(min(self.graph.get_defining_cells(n))) for n in computed},
+            has_imports=bool(cell.imports),
+            runs_numpyro=any(
+                home.startswith("numpyro.infer") for home in self._packages(cell, glbls)
+            ),
+        )
+        job = Job(task, show if self.is_live else None, functools.partial(self._run_again, own))
+        assert job.thread._marimo_ctx is not None
+        job.thread._marimo_ctx.cell_lifecycle_registry = self.owned[own] = CellLifecycleRegistry()
+        job.thread.start()
+        return job
+
+    def _collect(self, job: Job, cell: CellImpl, glbls: dict[str, object]) -> object:
+        """Hand marimo a finished job's variables, widgets and output, or raise its error."""
+        for item in self.owned.pop(cell.cell_id).registry.get(cell.cell_id, ()):
+            self.context.cell_lifecycle_registry.inject(cell.cell_id, item)
+        if isinstance(job.error, MarimoRuntimeException):
+            raise job.error
+        if job.outcome is None:
+            raise MarimoRuntimeException from job.error
+        glbls.update(job.outcome.variables)
+        self.keys[cell.cell_id] = job.key
+        return job.outcome.output
+
+    def _skipped(self, cell: CellImpl, *, keeps_output: bool) -> MarimoRescheduleError:
+        """The signal that leaves a cell for later, with its old output or with its new one."""
+        run, visit = self.context.active_scheduler, EXECUTION_CTX.get()
+        assert isinstance(run, SequentialScheduler) and visit and visit.attempt
+        if not self.is_live:  # an export ends with this run, so later must be within it
+            run.cells_to_run.append(cell.cell_id)
+        elif keeps_output:
+            visit.attempt.supersede()
+        return MarimoRescheduleError()
+
+    def _show_code(self, cell: CellImpl, glbls: Mapping[str, object]) -> bool:
+        """Show a cell's code ahead of its outcome. Returns False if the code is not shown."""
+        if (code := self._with_code(cell, glbls, None)) is not None:
+            mo.output.replace(code)
+        return code is not None
+
+    def _with_code(
+        self, cell: CellImpl, glbls: Mapping[str, object], output: object, *, is_final: bool = True
+    ) -> object:
+        """The output under the cell's code, if that is to be shown."""
+        is_visible = self.shows_code and not cell.config.hide_code
+        if not (_is_marked(cell) or (is_visible and not (self.is_editor and self.is_live))):
+            return output
+        code = listing.block(listing.with_values(cell.code, self._values(glbls)))
+        return (
+            code if output is None or (is_final and _is_marked(cell)) else mo.vstack([code, output])
+        )
+
+    def _inputs(self, cell: CellImpl, glbls: Mapping[str, object]) -> dict[str, object]:
+        """The notebook's variables that a cell reads, with each control as its value."""
+        names = (name for name in cell.refs if name in self.graph.definitions and name in glbls)
+        found = {name: glbls[name] for name in names}
+        return found | self._values(found)
+
+    def _packages(self, cell: CellImpl, glbls: Mapping[str, object]) -> set[str]:
+        """The modules of all that a cell imports or reads, even through notebook functions."""
+        names = self.graph.get_transitive_references(
+            set(cell.refs), predicate=lambda name, data: data.kind in ("function", "class")
+        )
+        return {*cell.imported_namespaces, *(_home(glbls[name]) for name in names if name in glbls)}
+
+    @staticmethod
+    def _values(variables: Mapping[str, object]) -> dict[str, object]:
+        controls = {n: own for n, own in list(variables.items()) if isinstance(own, UIElement)}
+        return {name: control.value for name, control in controls.items()}
+
+    def _note_controls(self, cell: CellImpl, glbls: Mapping[str, object]) -> None:
+        """Tell the browser which cells each new control affects, so that it can dim them itself."""
+        for name in cell.defs:
+            if self.page and isinstance(control := glbls.get(name), UIElement):
+                readers = self.graph.get_referring_cells(name, "python")
+                self.page.link(control._id, dataflow.transitive_closure(self.graph, set(readers)))
+
+    def _run_again(self, own: CellId_t) -> None:
+        if self.is_live and own in self.graph.cells:
+            self.graph.cells[own].set_stale(True)
+            self.context._kernel._execute_stale_cells_callback()
+
+    def _left(self) -> None:
+        if self.is_editor:  # whose session outlives its page, and so does its work
+            return
+        self.is_deserted = True
+        for job in self.jobs.values():
+            job.stop()
+
+    def _report(self) -> None:
+        """Tell the page which cells are out of date."""
+        if self.page is not None:
+            running = {own for own, job in self.jobs.items() if not job.is_superseded}
+            self.page.waiting = sorted(dataflow.transitive_closure(self.graph, running))
+            if self.has_read_a_control:
+                self.page.acknowledge()
+            self.has_read_a_control = False
+
+
+def script_of(
+    graph: dataflow.DirectedGraph, variables: Mapping[str, object], controls: Mapping[str, object]
+) -> str:
+    """A notebook's visible cells as one Python file, at these values of its controls."""
+    cells = (graph.cells[own] for own in dataflow.topological_sort(graph, list(graph.cells)))
+    visible = [cell for cell in cells if not cell.config.hide_code]
+    read = {name for cell in visible for name in cell.refs if name in graph.definitions}
+    made = {name for cell in visible for name in cell.defs}
+    given = {name: variables[name] for name in sorted(read - made - controls.keys())}
+    return listing.script([cell.code for cell in visible], controls, given)
+
+
+def _can_collect(job: Job, cell: CellImpl, inputs: Mapping[str, object]) -> bool:
+    """Whether a job has ended, and its cell and inputs are still those that it ran with."""
+    return job.has_ended and job.task.code == cell.code and _is_same(job.task.inputs, inputs)
+
+
+def _is_same(first: object, second: object) -> bool:
+    """Whether two values are one object. A widget's value is a new dict of the same objects."""
+    if isinstance(first, dict) and isinstance(second, dict) and first is not second:
+        return first.keys() == second.keys() and all(_is_same(first[k], second[k]) for k in first)
+    is_plain = type(first) is type(second) and isinstance(first, int | float | str | bytes)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    return first is second or (is_plain and first == second)
+
+
+def _is_threaded(cell: CellImpl, modules: set[str]) -> bool:
+    if cell.is_coroutine() or any(words in cell.code for words in UNTHREADED):
+        return False
+    return any(module.partition(".")[0] in THREADED for module in modules)
+
+
+def _home(value: object) -> str:
+    """The module that a value comes from."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    return str(getattr(value, "__module__", type(value).__module__))
+
+
+def _is_marked(cell: CellImpl) -> bool:
+    return cell.code.rstrip().endswith(listing.MARKER)

@@ -1,0 +1,52 @@
+"""A cell's code as a reader sees it: with each control's value in the place of the control.
+
+So `num_steps=steps.value` is shown as `num_steps=5000`, and can be pasted into a script.
+"""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+
+import marimo as mo
+
+MARKER = "mo.show_code()"  # as a cell's last line, it asks for that cell to be shown
+_CONTROL = re.compile(r"(?<![\w.])(\w+)\.value\b")
+_PLAIN = bool, int, float, str, list, tuple, type(None)
+
+
+def with_values(code: str, controls: Mapping[str, object]) -> str:
+    """The code with `name.value` replaced, for each control that has a plain value."""
+
+    def written(use: re.Match[str]) -> str:
+        value = controls.get(use[1], use)
+        return repr(value) if isinstance(value, _PLAIN) else use[0]
+
+    return _CONTROL.sub(written, code.strip().removesuffix(MARKER).strip())
+
+
+def script(
+    cells: Sequence[str], controls: Mapping[str, object], given: Mapping[str, object]
+) -> str:
+    """A lesson's visible code as one Python file.
+
+    Args:
+        cells: The code of each cell, in an order in which they can run.
+        controls: The value of each control.
+        given: What else the cells read from the page, such as a drawing: arrays and plain data.
+    """
+    parts = [with_values(code, controls) for code in cells]
+    imports = [part for part in parts if part.startswith(("import ", "from "))]
+    data = [f"{name} = {_literal(value)}" for name, value in given.items()]
+    return "\n\n".join([*imports, *data, *(part for part in parts if part not in imports)]) + "\n"
+
+
+def _literal(value: object) -> str:
+    return f"np.array({value.tolist()})" if hasattr(value, "tolist") else repr(value)
+
+
+@functools.lru_cache(maxsize=256)
+def block(code: str) -> mo.Html:
+    """Highlighted code, with marimo's button to copy it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    highlighted = mo.md(f"{fence}python\n{code}\n{fence}")
+    return mo.Html(f'<div class="flowlib-code">{highlighted.text}</div>')

@@ -1,0 +1,79 @@
+"""Keeping what a lesson's cell computed in the disk cache, so that a second visit is quick.
+
+A cell is known by its code and by its inputs. An input is known by the key of the cell that made
+it, and so in the end by code and controls alone. Failing that it is known by its value, as the
+arguments of `cache.cached` are. Only cells of the packaged notebooks are kept: one that a reader
+has edited might read a file or a clock, which no key would show.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.resources
+import textwrap
+import types
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import marimo as mo
+
+from flowlib import cache
+from flowlib.cache import keys, values
+from flowlib.targets import Target
+
+# Markup with any of these refers to live objects of one session.
+_LIVE = "<marimo-ui-element", "<marimo-anywidget", "@file/"
+
+
+class Outcome(NamedTuple):
+    """What running a cell leaves."""
+
+    variables: dict[str, object]
+    output: object
+
+
+def key(code: str, inputs: Mapping[str, object], origins: Mapping[str, str | None]) -> str | None:
+    """A cell's key, or None if it cannot have one.
+
+    Args:
+        code: The cell's code.
+        inputs: Each variable that it reads. For a control, that is its value.
+        origins: For the variables that other cells computed, those cells' keys.
+    """
+    if textwrap.indent(code, "    ") not in _packaged_code():
+        return None
+    try:
+        known = {name: origins.get(name) or _by_value(inputs[name]) for name in sorted(inputs)}
+    except keys.Unidentified:
+        return None
+    return hashlib.sha256(repr((keys.of_value(code), known)).encode()).hexdigest()
+
+
+def recalled(digest: str, inputs: Mapping[str, object], run: Callable[[], Outcome]) -> Outcome:
+    """The outcome that is kept under this key, or else that of `run`, which is then kept."""
+    # A saved result holds no model. It gets the cell's target back, if the cell has just one.
+    targets = [value for value in inputs.values() if isinstance(value, Target)]
+    target = targets[0] if len(targets) == 1 else None
+    with contextlib.suppress(KeyError):
+        variables, on_device, markup = cache.read(digest, target)
+        variables |= {name: jax.device_put(variables[name]) for name in on_device}
+        return Outcome(variables, markup and mo.Html(markup))
+
+    variables, output = run()
+    markup = None if output is None else mo.as_html(output).text
+    if not any(sign in (markup or "") for sign in _LIVE):
+        on_device = [name for name, value in variables.items() if isinstance(value, jax.Array)]
+        with contextlib.suppress(TypeError):  # a function, say, which no file can hold
+            cache.write(digest, values.encode((variables, on_device, markup)))
+    return Outcome(variables, output)
+
+
+def _by_value(value: object) -> str:
+    return value.__name__ if isinstance(value, types.ModuleType) else keys.of_value(value)
+
+
+@functools.cache
+def _packaged_code() -> str:
+    files = importlib.resources.files("flowlib.notebooks").iterdir()
+    return "".join(file.read_text("utf-8") for file in files if file.name.endswith(".py"))

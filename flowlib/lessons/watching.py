@@ -1,0 +1,69 @@
+"""Showing a fit's draws while it trains."""
+
+import contextvars
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from flowlib.runtime import stopping
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike
+
+    from flowlib.flows import Flow
+    from flowlib.simulation import ConditionalFlow
+
+DRAWS = 2048
+LEAST_PAUSE = 0.2  # seconds between two pictures
+# After a picture the fit gets this many times as long as the picture took, up to `MOST_PAUSE`. So
+# pictures take a tenth of its time at most, and the first one's compilation holds up no others.
+WORK_PER_PICTURE, MOST_PAUSE = 9, 1.0
+
+Screen = Callable[[int, "np.ndarray"], None]  # takes a step, and draws shaped (n, dim)
+
+screen: contextvars.ContextVar[Screen | None] = contextvars.ContextVar("screen", default=None)
+_due = contextvars.ContextVar("time of the next picture", default=0.0)
+
+
+def watch(
+    step: int, shown: "Flow | ConditionalFlow | ArrayLike", observed: "ArrayLike | None" = None
+) -> None:
+    """Show a fit's progress under the cell that is running. In a script it does nothing.
+
+    Pass it to a fit as `callback=`, or call it in a training loop of your own. It also ends that
+    loop, by raising, once the reader has changed a setting that the cell depends on.
+
+    Args:
+        step: How many steps have been taken.
+        shown: The flow so far, or draws of it shaped (n, dim). Two coordinates are shown.
+        observed: For a conditional flow, the observation whose posterior is shown.
+    """
+    stopping.check()
+    show, began = screen.get(), time.monotonic()
+    if show is None or began < _due.get():
+        return
+    show(step, _draws(shown, observed))
+    cost = time.monotonic() - began
+    _due.set(time.monotonic() + min(max(LEAST_PAUSE, WORK_PER_PICTURE * cost), MOST_PAUSE))
+
+
+def _draws(
+    shown: "Flow | ConditionalFlow | ArrayLike", observed: "ArrayLike | None"
+) -> "np.ndarray":
+    """Every picture moves the same base points, so that each dot can be followed."""
+    import jax
+    import numpy as np
+
+    from flowlib.flows import Flow
+    from flowlib.simulation import ConditionalFlow
+
+    if isinstance(shown, ConditionalFlow):
+        key = jax.random.key(0)
+        return np.asarray(
+            shown.sample(key, DRAWS // 4, observed, tolerance=1e-2, progress_bar=False)
+        )
+    if isinstance(shown, Flow):
+        base = np.random.default_rng(0).standard_normal((DRAWS, shown.dim), np.float32)
+        return np.asarray(shown.forward(base))
+    return np.asarray(shown)

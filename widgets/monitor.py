@@ -1,0 +1,54 @@
+"""A running cell's progress: a line of text, the draws so far, and a button that stops it."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import traitlets
+
+from flowlib.widgets.host import HERE, Widget, weakly
+
+TAIL, MARGIN = 0.005, 0.2  # the share of the draws beyond each side of a frame, and its margin
+
+
+class Monitor(Widget):
+    """The method `pressed` is called when the reader presses the button."""
+
+    _modules = ("dom", "monitor")
+    _css = HERE / "monitor.css"
+    _status = traitlets.Unicode().tag(sync=True)
+    _pictures: traitlets.List[dict[str, object]] = traitlets.List().tag(sync=True)
+    stopped = traitlets.Bool().tag(sync=True)
+    """Whether the button offers to run the cell again, and not to stop it."""
+
+    def __init__(self, pressed: Callable[[], None]) -> None:
+        super().__init__()
+        self._by_thread: dict[threading.Thread, dict[str, object]] = {}
+        self._drawing = threading.Lock()
+        self.on_msg(weakly(pressed))
+
+    def say(self, text: str) -> None:
+        """Replace the line of text."""
+        self._status = text
+
+    def draw(self, step: int, draws: np.ndarray) -> None:
+        """Show draws shaped (n, dim). Fits that run side by side each get a picture."""
+        points = np.asarray(draws, float)[:, :2]
+        points = points[np.isfinite(points).all(1)]
+        if not len(points):
+            return
+        if points.shape[1] == 1:  # spread out, so that their density can be seen
+            points = np.column_stack([points, np.linspace(0, 1, len(points))])
+        low, high = np.quantile(points, [TAIL, 1 - TAIL], axis=0)
+        half = np.maximum(high - low, 1e-300) * (0.5 + MARGIN)
+        if half.max() < 2 * half.min():  # equal scales where they cost little
+            half[:] = half.max()
+        units = (points - (low + high) / 2) / half
+        picture = {"step": int(step), "points": (127 * units.clip(-1, 1)).astype("i1").tobytes()}
+        with self._drawing:
+            pictures = self._by_thread | {threading.current_thread(): picture}
+            self._by_thread = {own: shown for own, shown in pictures.items() if own.is_alive()}
+            self._pictures = list(self._by_thread.values())
+
+    def set_state(self, sync_data: dict[str, object]) -> None:
+        """The browser sets nothing."""

@@ -1,0 +1,53 @@
+"""The part of a lesson that lives in the browser: its address, its dimming, and its leaving."""
+
+import weakref
+from collections.abc import Callable, Iterable
+
+import marimo as mo
+import traitlets
+
+from flowlib.widgets.host import HERE, Widget, weakly
+
+Choice = str | list[str]  # a control's choice, by its label or labels
+
+# Each session has query parameters of its own, by which its page is found.
+_pages: weakref.WeakKeyDictionary[object, "Page"] = weakref.WeakKeyDictionary()
+
+
+class Page(Widget):
+    """A widget with nothing to show. The method `left` is called when the reader leaves."""
+
+    _modules = ("page",)
+    waiting: traitlets.List[str] = traitlets.List().tag(sync=True)
+    """The cells that are being computed, and those that wait for them. They are dimmed."""
+    _style = traitlets.Unicode((HERE / "page.css").read_text(encoding="utf-8")).tag(sync=True)
+    _dependants = traitlets.Dict().tag(sync=True)
+    _heard = traitlets.Int().tag(sync=True)
+    _chosen_here = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, left: Callable[[], None]) -> None:
+        super().__init__()
+        self.choices: dict[str, Choice] = {}
+        """What has been chosen since the page was opened, by the name in the address."""
+        self.on_msg(weakly(left))
+        _pages[mo.query_params()] = self
+
+    @staticmethod
+    def current() -> "Page | None":
+        """This session's page, if the notebook is a lesson."""
+        return _pages.get(mo.query_params())
+
+    def link(self, control: str, cells: Iterable[str]) -> None:
+        """Have the browser dim these cells as soon as the control with this id changes."""
+        self._dependants = self._dependants | {control: sorted(cells)}
+
+    def acknowledge(self) -> None:
+        """Say that a change has been dealt with, so that only the `waiting` stay dimmed."""
+        self._heard += 1
+
+    def show_in_address(self, name: str, choice: Choice) -> None:
+        """Put a choice that Python has made in the address."""
+        self._chosen_here = {"name": name, "choice": choice, "after": self._heard}
+
+    def set_state(self, sync_data: dict[str, object]) -> None:
+        """The browser sets nothing."""
