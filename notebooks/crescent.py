@@ -365,13 +365,18 @@ def _(choices):
 
 
 @app.cell(hide_code=True)
-def _(choices):
+def _():
     FAMILIES = ["BNAF", "IAF", "planar", "radial", "coupling", "spline"]
+    return (FAMILIES,)
+
+
+@app.cell(hide_code=True)
+def _(FAMILIES, choices):
     family = choices.menu("family", FAMILIES, "BNAF", "Family")
     depth = choices.menu("depth", [1, 2, 4, 8, 16, 32], 2, "Depth K")
     seed = choices.menu("seed", range(1, 11), 1, "Seed")
     choices.row(family, depth, seed)
-    return FAMILIES, depth, family, seed
+    return depth, family, seed
 
 
 @app.cell

@@ -71,8 +71,8 @@ def _(Sketch, mo, preset, sketches):
 
 @app.cell(hide_code=True)
 def _(mo, sketch):
+    mo.stop(not sketch.ink.any(), mo.md("**The page is blank.** Draw something, or pick a preset."))
     ink = sketch.ink
-    mo.stop(not ink.any(), mo.md("**The page is blank.** Draw something, or pick a preset."))
     return (ink,)
 
 

@@ -3,9 +3,10 @@
 Each is a choice from a list. Whatever a visitor types into the address is only looked up there.
 """
 
-import html
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import marimo as mo
 
@@ -34,7 +35,9 @@ def slider(
 ) -> mo.ui.slider:
     """A slider over some numbers, which reports when it is let go."""
     values = _labelled(steps)
-    values |= {own.removesuffix(".0"): step for own, step in values.items()}  # as a browser writes
+    for text in _given(name):  # a browser may write a number otherwise than Python does
+        with contextlib.suppress(ValueError):
+            values[text] = steps[list(steps).index(float(text))]
     return mo.ui.slider(
         steps=list(steps),
         value=values[_recalled(name, values, default)],
@@ -93,7 +96,7 @@ def _given(name: str) -> list[str]:
 
 def _marked(name: str, label: str) -> str:
     """A label that tells `page.js` the control's parameter in the address."""
-    return f'<span data-choice="{html.escape(name)}">{label}</span>'
+    return f'<span data-choice="{quote(name, safe="")}">{label}</span>'
 
 
 def _remembering(name: str, values: Mapping[str, Any], listener: Listener) -> Listener:

@@ -23,7 +23,7 @@ class Monitor(Widget):
 
     def __init__(self, pressed: Callable[[], None]) -> None:
         super().__init__()
-        self._by_thread: dict[threading.Thread, dict[str, object]] = {}
+        self._by_thread: dict[int, dict[str, object]] = {}
         self._drawing = threading.Lock()
         self.on_msg(weakly(pressed))
 
@@ -46,8 +46,9 @@ class Monitor(Widget):
         units = (points - (low + high) / 2) / half
         picture = {"step": int(step), "points": (127 * units.clip(-1, 1)).astype("i1").tobytes()}
         with self._drawing:
-            pictures = self._by_thread | {threading.current_thread(): picture}
-            self._by_thread = {own: shown for own, shown in pictures.items() if own.is_alive()}
+            alive = {thread.ident for thread in threading.enumerate()}
+            pictures = self._by_thread | {threading.get_ident(): picture}
+            self._by_thread = {own: shown for own, shown in pictures.items() if own in alive}
             self._pictures = list(self._by_thread.values())
 
     def set_state(self, sync_data: dict[str, object]) -> None:

@@ -45,9 +45,9 @@ export default {
     listen(document, "marimo-value-input", ({ detail: { element, value } }) => {
       if (element.localName === "marimo-anywidget") return; // it reports Python's changes too
       changed(element);
-      const name = element.dataset.label?.match(/data-choice=\\?["']([\w-]+)/)?.[1];
+      const name = element.dataset.label?.match(/data-choice=\\?["']([\w.~%-]+)/)?.[1];
       const steps = JSON.parse(element.dataset.steps ?? "[]"); // a slider reports a position
-      if (name) remember(name, steps.length ? String(steps[value]) : value);
+      if (name) remember(decodeURIComponent(name), steps.length ? String(steps[value]) : value);
     });
     listen(window, "pagehide", () => sendLast(model, "left"));
     // A page that Back brings out of the browser's memory has lost its session.

@@ -9,7 +9,7 @@
     marimo-radio, marimo-range-slider, marimo-slider, marimo-switch, marimo-text, marimo-text-area
   ):not([inert])`;
   // The heading that an anchor names is drawn only after the browser has looked for it.
-  let anchor = decodeURIComponent(location.hash.slice(1));
+  let [anchor] = new URLSearchParams(location.hash.slice(1)).keys(); // decoded, whatever it holds
   for (const event of ["wheel", "pointerdown", "keydown"]) addEventListener(event, () => (anchor = ""));
   const toAnchor = () => anchor && document.getElementById(anchor)?.scrollIntoView();
   const growing = new ResizeObserver(toAnchor); // as pictures and widgets above it take their room

@@ -26,7 +26,9 @@ class Task(NamedTuple):
     inputs: Mapping[str, object]
     origins: Mapping[str, str | None]
     """The keys of the cells that computed the inputs. See `memory.key`."""
-    has_imports: bool
+    only_imports: bool
+    is_current: Callable[[], bool]
+    """Whether the controls among the inputs still have those values."""
     runs_numpyro: bool
     """Whether it traces a model by NumPyro's own samplers, which is not safe in two threads."""
 
@@ -91,13 +93,15 @@ class Job:
 
         def run() -> memory.Outcome:
             with contextlib.ExitStack() as locks:
-                if task.has_imports:
+                if task.only_imports:
                     locks.enter_context(lazy.importing)
                 if task.runs_numpyro:
                     locks.enter_context(model_lock)
                 stopping.check()
                 outcome = memory.Outcome(*task.execute())
-            stopping.check()  # a control may have changed while the code was reading it
+            # A control may have changed while the code was reading it, and then the key is wrong.
+            with stopping.when(lambda: not task.is_current()):
+                stopping.check()
             return outcome
 
         self.key = memory.key(task.code, task.inputs, task.origins)

@@ -35,8 +35,16 @@ from flowlib.widgets.page import Page
 # A cell that uses any of these packages may be slow, and is known to be safe in a thread. Any other
 # stays in the kernel's own thread, as one with a database connection must.
 THREADED = frozenset({"diffrax", "flax", "flowlib", "jax", "jaxlib", "numpyro", "optax"})
-# A cell with any of these words makes controls, and stays in the kernel's thread too.
-UNTHREADED = "choices.", "import choices", "downloads.", "script_button(", "mo.ui.", "mo.state("
+# A cell with any of these words makes controls or writes its own output, and stays there too.
+UNTHREADED = (
+    "choices.",
+    "import choices",
+    "downloads.",
+    "script_button(",
+    "mo.output.",
+    "mo.ui.",
+    "mo.state(",
+)
 PATIENCE = 0.005  # seconds; a job that ends so soon needs no second visit
 
 
@@ -108,7 +116,9 @@ class Scheduler(DefaultExecutor):
         def execute() -> tuple[dict[str, object], object]:
             with get_context().provide_ui_ids(str(own)):
                 output = self.execute_cell(cell, namespace)
-                output = None if output is None or _is_marked(cell) else mo.as_html(output)
+                output = (
+                    None if output is None or listing.is_marked(cell.code) else mo.as_html(output)
+                )
             return {name: namespace[name] for name in cell.defs if name in namespace}, output
 
         def show(monitor: object) -> None:
@@ -121,10 +131,9 @@ class Scheduler(DefaultExecutor):
             execute,
             inputs,
             origins={n: self.keys.get(min(self.graph.get_defining_cells(n))) for n in computed},
-            has_imports=bool(cell.imports),
-            runs_numpyro=any(
-                home.startswith("numpyro.infer") for home in self._packages(cell, glbls)
-            ),
+            only_imports=cell.import_workspace.is_import_block,
+            is_current=lambda: _is_same(inputs, self._inputs(cell, namespace)),
+            runs_numpyro=_runs_numpyro(cell, self._packages(cell, glbls)),
         )
         job = Job(task, show if self.is_live else None, functools.partial(self._run_again, own))
         assert job.thread._marimo_ctx is not None
@@ -165,11 +174,15 @@ class Scheduler(DefaultExecutor):
     ) -> object:
         """The output under the cell's code, if that is to be shown."""
         is_visible = self.shows_code and not cell.config.hide_code
-        if not (_is_marked(cell) or (is_visible and not (self.is_editor and self.is_live))):
+        if not (
+            listing.is_marked(cell.code) or (is_visible and not (self.is_editor and self.is_live))
+        ):
             return output
         code = listing.block(listing.with_values(cell.code, self._values(glbls)))
         return (
-            code if output is None or (is_final and _is_marked(cell)) else mo.vstack([code, output])
+            code
+            if output is None or (is_final and listing.is_marked(cell.code))
+            else mo.vstack([code, output])
         )
 
     def _inputs(self, cell: CellImpl, glbls: Mapping[str, object]) -> dict[str, object]:
@@ -227,7 +240,9 @@ def script_of(
     visible = [cell for cell in cells if not cell.config.hide_code]
     read = {name for cell in visible for name in cell.refs if name in graph.definitions}
     made = {name for cell in visible for name in cell.defs}
-    given = {name: variables[name] for name in sorted(read - made - controls.keys())}
+    given = {
+        name: variables[name] for name in sorted((read & variables.keys()) - made - controls.keys())
+    }
     return listing.script([cell.code for cell in visible], controls, given)
 
 
@@ -252,12 +267,15 @@ def _is_threaded(cell: CellImpl, modules: set[str]) -> bool:
     return any(module.partition(".")[0] in THREADED for module in modules)
 
 
+def _runs_numpyro(cell: CellImpl, modules: set[str]) -> bool:
+    names = "numpyro.infer", "numpyro.handlers"
+    is_used = any(own.startswith(names[0]) for own in modules)
+    is_named = any(name in cell.code for name in names)
+    return (is_used or is_named) and not cell.import_workspace.is_import_block
+
+
 def _home(value: object) -> str:
     """The module that a value comes from."""
     if isinstance(value, types.ModuleType):
         return value.__name__
     return str(getattr(value, "__module__", type(value).__module__))
-
-
-def _is_marked(cell: CellImpl) -> bool:
-    return cell.code.rstrip().endswith(listing.MARKER)

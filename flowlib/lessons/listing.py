@@ -5,6 +5,7 @@ So `num_steps=steps.value` is shown as `num_steps=5000`, and can be pasted into 
 
 import functools
 import re
+import types
 from collections.abc import Mapping, Sequence
 
 import marimo as mo
@@ -14,6 +15,11 @@ _CONTROL = re.compile(r"(?<![\w.])(\w+)\.value\b")
 _PLAIN = bool, int, float, str, list, tuple, type(None)
 
 
+def is_marked(code: str) -> bool:
+    """Whether a cell asks to be shown. One that has put the marker in a comment does not."""
+    return code.strip().rpartition("\n")[2] == MARKER
+
+
 def with_values(code: str, controls: Mapping[str, object]) -> str:
     """The code with `name.value` replaced, for each control that has a plain value."""
 
@@ -21,7 +27,8 @@ def with_values(code: str, controls: Mapping[str, object]) -> str:
         value = controls.get(use[1], use)
         return repr(value) if isinstance(value, _PLAIN) else use[0]
 
-    return _CONTROL.sub(written, code.strip().removesuffix(MARKER).strip())
+    shown = code.strip().removesuffix(MARKER) if is_marked(code) else code
+    return _CONTROL.sub(written, shown.strip())
 
 
 def script(
@@ -32,16 +39,23 @@ def script(
     Args:
         cells: The code of each cell, in an order in which they can run.
         controls: The value of each control.
-        given: What else the cells read from the page, such as a drawing: arrays and plain data.
+        given: What else the cells read from the page, such as a drawing.
     """
     parts = [with_values(code, controls) for code in cells]
     imports = [part for part in parts if part.startswith(("import ", "from "))]
-    data = [f"{name} = {_literal(value)}" for name, value in given.items()]
+    data = [_definition(name, value) for name, value in given.items()]
+    data.sort(key=lambda line: not line.startswith("import "))
     return "\n\n".join([*imports, *data, *(part for part in parts if part not in imports)]) + "\n"
 
 
-def _literal(value: object) -> str:
-    return f"np.array({value.tolist()})" if hasattr(value, "tolist") else repr(value)
+def _definition(name: str, value: object) -> str:
+    if isinstance(value, types.ModuleType):
+        return f"import {value.__name__} as {name}"
+    if hasattr(value, "tolist"):
+        return f"{name} = np.array({value.tolist()})"
+    if isinstance(value, list):
+        return f"{name} = {value!r}"
+    return f"{name} = ...  # from a hidden cell"  # which might be a password
 
 
 @functools.lru_cache(maxsize=256)

@@ -75,5 +75,12 @@ def _by_value(value: object) -> str:
 
 @functools.cache
 def _packaged_code() -> str:
-    files = importlib.resources.files("flowlib.notebooks").iterdir()
-    return "".join(file.read_text("utf-8") for file in files if file.name.endswith(".py"))
+    """The text of the notebooks as they were shipped.
+
+    In a checkout the packaged files are the ones that a reader edits, so each has to match the
+    digest that is listed beside it.
+    """
+    folder = importlib.resources.files("flowlib.notebooks")
+    listed = (folder / "SHA256SUMS").read_text("utf-8").split()
+    texts = [file.read_text("utf-8") for file in folder.iterdir() if file.name in listed]
+    return "".join(text for text in texts if hashlib.sha256(text.encode()).hexdigest() in listed)

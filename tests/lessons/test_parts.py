@@ -1,3 +1,7 @@
+import importlib.resources
+import shutil
+from pathlib import Path
+
 import jax
 import numpy as np
 import numpyro
@@ -20,6 +24,18 @@ def test_a_listing_holds_the_values_of_controls_and_nothing_else_changes():
     assert listing.with_values(code, {"steps": "a", "jax": 1}) == expected
 
 
+def test_a_marker_in_a_comment_shows_no_code():
+    assert listing.is_marked("x = 1\nmo.show_code()\n")
+    assert not listing.is_marked("token = 'secret'\n# mo.show_code()")
+
+
+def test_a_script_gets_a_hidden_cells_arrays_and_modules_but_not_its_text():
+    given = {"np": np, "ink": np.eye(2), "token": "secret"}
+    code, names = listing.script(["total = ink.sum() * n.value"], {"n": 3}, given), {}
+    exec(code, names)
+    assert names["total"] == 6 and "secret" not in code
+
+
 def test_markup_and_fences_in_code_stay_code():
     shown = listing.block('x = """\n```\n<img src=x>\n"""').text
     assert "<img" not in shown and shown.count("<pre") == 1
@@ -33,6 +49,15 @@ def test_a_cells_key_follows_its_inputs_and_an_edited_cell_has_none():
     assert len({key(), key(value=2), key(origin="a"), key(origin="b")}) == 4
     assert key(value=lambda: 1) is None and key(value=lambda: 1, origin="a") == key(origin="a")
     assert key(PACKAGED + "\ndata = np.load('mine.npy')") is None
+
+
+def test_a_packaged_notebook_that_was_edited_in_place_no_longer_counts(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[2] / "notebooks", tmp_path / "notebooks")
+    monkeypatch.setattr(importlib.resources, "files", lambda name: tmp_path / "notebooks")
+    assert PACKAGED in memory._packaged_code.__wrapped__()
+    with (tmp_path / "notebooks" / "crescent.py").open("a") as file:
+        file.write("# mine")
+    assert PACKAGED not in memory._packaged_code.__wrapped__()
 
 
 def test_a_cell_that_is_recalled_has_the_same_variables_and_kinds_of_array():

@@ -38,6 +38,6 @@ def test_everything_follows_a_readers_own_simulator_with_no_likelihood(run_noteb
         )
 
     own = {"my_prior": dist.Normal(0, 3), "my_simulator": simulator, "my_observed": np.ones(4)}
-    run = run_notebook("simulation", **own)  # with no choice made, the reader's own is what runs
+    run = run_notebook("simulation", {"choice": "Your simulator", "budget": 300}, **own)
     assert (run.learned.mean(), run.learned.std()) == pytest.approx((1, 0.1), abs=0.05)
-    assert "your simulator, 1,000 runs" in run.page and "Exact posterior" not in run.page
+    assert "your simulator, 300 runs" in run.page and "Exact posterior" not in run.page

@@ -1,5 +1,6 @@
 """What must hold of every notebook's text."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -26,3 +27,10 @@ def test_every_control_is_a_choice_from_a_list_that_the_address_keeps(path):
     # The server looks a choice up, but takes the number of a start-to-stop slider on trust.
     assert "choices.menu(" in path.read_text()
     assert not re.search(r"mo\.ui\.(?!anywidget)", path.read_text())
+
+
+@each
+def test_its_digest_is_listed_so_that_its_cells_are_cached(path):
+    line = f"{hashlib.sha256(path.read_text('utf-8').encode()).hexdigest()}  {path.name}"
+    remedy = "In notebooks/, run: sha256sum [a-z]*.py > SHA256SUMS"
+    assert line in (FOLDER / "SHA256SUMS").read_text(), remedy
