@@ -29,7 +29,7 @@ def _(mo):
 
     **Can a smooth map turn a normal distribution into a checkerboard?**
 
-    HMC is at its best on a standard normal. A **flow** is an invertible map $x = \Phi(z)$ that carries a standard normal $z$, the **base**, onto a harder distribution, the **target**. With one in hand you can draw from the target by drawing $z$, or run HMC in $z$, where the ground is level. Here we build a flow by hand, in about forty lines, and then fit a better one with a single call.
+    HMC is at its best on a standard normal. A **flow** is an invertible map $x = \Phi(z)$ that carries a standard normal $z$, the **base**, onto a harder distribution, the **target**. With one in hand you can draw from the target by drawing $z$, or run HMC in $z$, where the ground is level. Here we build a flow by hand, in about forty lines, and then fit one with a single call.
     """)
 
 
@@ -385,7 +385,11 @@ def _(
             mo.md(
                 f"The flow puts **{score.mass:.1%}** of its draws on the filled cells, where the target has {score.exact_mass:.1%}, and finds {score.cells_found} of the 8 ({steps.value:,} steps, seed {seed.value}). "
                 f"Its total variation, the share of the mass that is in the wrong square of a 16 × 16 grid, is **{score.total_variation:.3f}**. As many exact draws score {_floor.total_variation:.3f}, by chance alone. "
-                "A continuous map cannot tear the plane, so some mass always lies between the cells."
+                + (
+                    ""
+                    if sharpness.value
+                    else "A continuous map cannot tear the plane, so some mass always lies between the cells."
+                )
             ),
         ]
     )

@@ -190,14 +190,18 @@ def _(scores):
         """A fit that is far from both crescents has neither kept a mode nor lost one."""
         if not kl < FAR:
             return "has not fitted the target"
-        return "keeps both modes" if scores.keeps_both_modes(draws) else "has lost a mode"
+        return (
+            "keeps both modes"
+            if scores.keeps_both_modes(draws)
+            else "has lost half of a mode or more"
+        )
 
     return FAR, fate
 
 
 @app.cell(hide_code=True)
 def _(FAR, crescent, fate, log_z, mo, np, own_draws, own_elbos, plots):
-    own_kl = float(log_z - own_elbos[-100:].mean())
+    own_kl = float(log_z - own_elbos[-len(own_elbos) // 10 :].mean())
     mo.vstack(
         [
             plots.row(
@@ -211,7 +215,7 @@ def _(FAR, crescent, fate, log_z, mo, np, own_draws, own_elbos, plots):
             ),
             mo.md(
                 f"This target's normaliser is known, log Z = {log_z:.4f}, so the ELBO gives the KL divergence itself. A perfect fit scores 0, and a perfect fit to just one crescent scores log 2 = {np.log(2):.2f}. "
-                f"Our flow scores **{own_kl:.2f}**, and **{fate(own_draws, own_kl)}**. To keep both, a flow must be within {FAR:g} nats and have a quarter of its draws on each side."
+                f"Our flow scores **{own_kl:.2f}** over the last tenth of its training, and **{fate(own_draws, own_kl)}**. To keep both, a flow must be within {FAR:g} nats and have a quarter of its draws on each side."
             ),
         ]
     )
@@ -224,7 +228,7 @@ def _(mo):
 
     Now set the parameters yourself. Each row is one layer, and the film shows what each does to a square grid and to normal draws, over the crescent's outline. Where the grid opens up, the density falls. `swap` exchanges the coordinates, so that a coupling can act on the other.
 
-    The first two layers are a start: a radial layer blows a hole in the middle, and a planar layer pulls left from right. How low can you bring the KL divergence?
+    The first three layers are a start: a radial layer blows a hole in the middle, a planar layer pulls left from right, and the third shrinks it all. How low can you bring the KL divergence?
     """)
 
 
@@ -444,7 +448,7 @@ def _(mo):
     mo.md(r"""
     ## Every family, over several seeds
 
-    One seed is an anecdote. `sweep` calls `fit_variational` for each setting and seed, on every core. Each strip below is one architecture, with a picture for each seed and its KL divergence underneath. A cross marks a lost mode, and a question mark a flow that has not fitted.
+    One seed is an anecdote. `sweep` calls `fit_variational` for each setting and seed, on every core. Each strip below is one architecture, with a picture for each seed and its KL divergence underneath. A cross marks a collapse, in which half of a mode or more is lost, and a question mark a flow that has not fitted.
     """)
 
 
@@ -479,7 +483,7 @@ def _(fate, log_z, mo, np, runs):
     fates = {
         _s: [fate(_run.draws, _run.loss + log_z) for _run in _own] for _s, _own in runs.items()
     }
-    lost = {_s: np.array(_own) == "has lost a mode" for _s, _own in fates.items()}
+    lost = {_s: np.array(_own) == "has lost half of a mode or more" for _s, _own in fates.items()}
     kept = {_s: np.array(_own) == "keeps both modes" for _s, _own in fates.items()}
     names = {_s: f"{_s[0]}, K = {_s[1]}" for _s in runs}
     by_family = {_name: [_s for _s in runs if _s[0] == _name] for _name, _ in runs}
@@ -558,23 +562,27 @@ def _(kept, kls, lost, mo, names, np, particles, plots, rate, runs, steps):
                 f"{steps.value:,} steps of {particles.value} draws, at a rate of {rate.value}",
             ),
             mo.md(
-                f"{_ranking}In all, {_lost} of {_total} fits lost a mode, and {_total - _lost - _kept} did not fit."
+                f"{_ranking}In all, {_lost} of {_total} fits collapsed, and {_total - _lost - _kept} did not fit."
             ),
         ]
     )
 
 
 @app.cell(hide_code=True)
-def _(by_family, kls, lost, mo, np, scores):
+def _(by_family, kept, kls, lost, mo, np, scores):
     _pairs = [(_own[0], _own[-1]) for _own in by_family.values() if len(_own) > 1]
     mo.stop(not _pairs, mo.md("Choose BNAF, IAF or planar to compare depths within a family."))
     _lines = "\n".join(
-        f"- **{_small[0]}**: {lost[_small].sum()} of {len(lost[_small])} fits lost a mode at K = {_small[1]}, and {lost[_large].sum()} at K = {_large[1]}. "
+        f"- **{_small[0]}**: {lost[_small].sum()} of {len(lost[_small])} fits collapsed at K = {_small[1]}, and {lost[_large].sum()} at K = {_large[1]}. "
         f"The median KL went from {np.median(kls[_small]):.2f} to {np.median(kls[_large]):.2f}."
         for _small, _large in _pairs
     )
     _shallow, _deep = (
-        np.concatenate([lost[_s] for _s in _side]) for _side in zip(*_pairs, strict=True)
+        np.concatenate([lost[_s][lost[_s] | kept[_s]] for _s in _side])
+        for _side in zip(*_pairs, strict=True)
+    )
+    mo.stop(
+        not (len(_shallow) and len(_deep)), mo.md("Too few flows fitted to compare. Raise *Steps*.")
     )
     collapse_p = scores.chance_of_gap(_shallow, _deep)
     if collapse_p > 0.05:
@@ -583,7 +591,7 @@ def _(by_family, kls, lost, mo, np, scores):
         _verdict = f"**In these runs, depth made collapse {'likelier' if _deep.mean() > _shallow.mean() else 'rarer'}.**"
     mo.md(
         f"### Does more capacity make collapse likelier?\n\n{_lines}\n\n"
-        f"Pooled, {_shallow.sum()} of the {len(_shallow)} shallowest fits collapsed, and {_deep.sum()} of the {len(_deep)} deepest. If depth made no difference, a gap this large would arise with probability {collapse_p:.2f} (Fisher's exact test). {_verdict}"
+        f"Pooled, and leaving out any that did not fit, {_shallow.sum()} of the {len(_shallow)} shallowest collapsed, and {_deep.sum()} of the {len(_deep)} deepest. If depth made no difference, a gap this large would arise with probability {collapse_p:.2f} (Fisher's exact test). {_verdict}"
     )
 
 

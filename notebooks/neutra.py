@@ -287,7 +287,7 @@ def _(board, flow, plots):
             plots.density(
                 board,
                 "Its pullback, in z",
-                "A standard normal, but for the flow's errors: thin seams.",
+                "A perfect flow would leave a standard normal.",
                 through=flow,
                 method="flow matching",
                 large=True,
@@ -345,7 +345,7 @@ def _(key, own_length, run_nuts):
 def _(mo, np, own_x, own_z, plots, scores, setting, sharpness):
     own_score = scores.board(np.asarray(own_x)[None], sharpness.value)
     _seams = (
-        " The gaps between the cells have become thin seams in z, which a trajectory seldom crosses. The chain is exact in the long run, and this is not the long run."
+        " The gaps between the cells have become seams in z, which a trajectory seldom crosses. The chain is exact in the long run, and this is not the long run."
         if own_score.cells_found < 8 or own_score.total_variation > 0.15
         else ""
     )
@@ -378,7 +378,7 @@ def _(mo):
     mo.md(r"""
     ## The same in one call
 
-    `flowlib.neutra` samples the same pullback, in several chains, tunes its steps, and checks its draws. It also adds **jumps**: before each trajectory it proposes a fresh draw of the base, with a Metropolis test. A jump crosses the seams. Turn them off to see NeuTra as published.
+    `flowlib.neutra` does the same with the flow's own Runge–Kutta steps. It runs several chains, tunes their step size, and checks their draws. It also adds **jumps**: before each trajectory it proposes a fresh draw of the base, with a Metropolis test. A jump crosses the seams. Turn them off to see NeuTra as published.
     """)
 
 

@@ -29,7 +29,7 @@ def _(mo):
 
     **Can a flow learn anything that you draw?**
 
-    Draw with a mouse, a pen or a finger, pick a preset, or open a picture. Ink is probability. When you lift the pen, a **flow** starts to learn it: a map that carries normal noise onto your drawing, trained by [flow matching](?file=checkerboard.py).
+    Draw with a mouse, a pen or a finger, pick a preset, or open a picture. Ink is probability. When you lift the pen, a **flow** starts to learn it: a map that carries normal noise onto your drawing, trained by [flow matching](?file=checkerboard.py). The two functions that do it, `draws_of` and `learn`, are written out in the next section.
     """)
 
 
@@ -71,7 +71,10 @@ def _(Sketch, mo, preset, sketches):
 
 @app.cell(hide_code=True)
 def _(mo, sketch):
-    mo.stop(not sketch.ink.any(), mo.md("**The page is blank.** Draw something, or pick a preset."))
+    mo.stop(
+        not sketch.ink.any(),
+        mo.md("**The page is blank.** Draw something, press Undo, or pick another preset."),
+    )
     ink = sketch.ink
     return (ink,)
 
@@ -275,7 +278,8 @@ def _(euler, films, fitted, noise, np):
     _starts = np.concatenate([noise[:1500], films.launch_sites()])
     _padded = np.resize(_starts, noise.shape)
     filmed = {
-        _name: euler(_flow, _padded, 48)[: len(_starts), ::2] for _name, _flow in fitted.items()
+        _name: films.from_base(_starts, euler(_flow, _padded, 48)[: len(_starts), ::2])
+        for _name, _flow in fitted.items()
     }
     return (filmed,)
 
@@ -352,7 +356,7 @@ def _(mo):
     mo.md(r"""
     ## The velocity gives the score, and so a diffusion sampler
 
-    With independent pairs, $x_t = t\,x_1 + (1 - t)\,x_0$ is the picture blurred by normal noise. The velocity is the mean of $x_1 - x_0$ given $x_t$, and the **score** of the blurred picture is the mean of $-x_0 / (1 - t)$. So each gives the other:
+    The field works on standardised draws, so here $x_1$ is one of those. With independent pairs, $x_t = t\,x_1 + (1 - t)\,x_0$ is the picture blurred by normal noise. The velocity is the mean of $x_1 - x_0$ given $x_t$, and the **score** of the blurred picture is the mean of $-x_0 / (1 - t)$. So each gives the other:
 
     $$\nabla \log p_t(x) = \frac{t\,v(t, x) - x}{1 - t}.$$
 
@@ -401,10 +405,14 @@ def _(euler, independent, noise):
 
 
 @app.cell(hide_code=True)
-def _(films, misplaced, mo, np, shaken, shaking, smooth):
+def _(films, misplaced, mo, noise, np, shaken, shaking, smooth):
     _panels = {
-        "The flow": ("flow matching", smooth[:1500], None),
-        f"Diffusion, c = {shaking.value:g}": ("score matching", shaken[:1500], None),
+        "The flow": ("flow matching", films.from_base(noise, smooth)[:1500], None),
+        f"Diffusion, c = {shaking.value:g}": (
+            "score matching",
+            films.from_base(noise, shaken)[:1500],
+            None,
+        ),
     }
     _moved = np.linalg.norm(shaken[:, -1] - smooth[:, -1], axis=1).mean()
     mo.vstack(

@@ -146,7 +146,19 @@ def _(mo):
 
 
 @app.cell
-def _(SVI, Trace_ELBO, dist, jax, jnp, lessons, model, np, numpyro, optax):
+def _(
+    SVI,
+    Trace_ELBO,
+    dist,
+    jax,
+    jnp,
+    lessons,
+    model,
+    np,
+    numpyro,
+    optax,
+    seed,
+):
     def push(layers, z):
         def layer(x, weights):
             hidden = jnp.tanh(x[0] * weights["w"] + weights["b"])
@@ -157,7 +169,7 @@ def _(SVI, Trace_ELBO, dist, jax, jnp, lessons, model, np, numpyro, optax):
         return x, log_scales.sum()
 
     def guide():
-        w, b = np.random.default_rng(0).standard_normal((2, 6, 16), np.float32)  # six layers
+        w, b = np.random.default_rng(seed.value).standard_normal((2, 6, 16), np.float32)  # 6 layers
         layers = numpyro.param("layers", {"w": 2 * w, "b": b, "out": np.zeros((6, 16, 2), "f4")})
         z = numpyro.sample("z", dist.Normal().expand([2]).to_event(1), infer={"is_auxiliary": True})
         x, log_det = push(layers, z)
@@ -219,7 +231,7 @@ def _(mo, np, own_draws, own_losses, plots, scores, setting, sharpness):
                 ]
             ),
             mo.md(
-                f"Our guide ends {np.mean(own_losses[-100:]):.2f} nats from the board, and has found **{own_score.cells_found} of the 8** cells ({setting}). A cell counts as found when it has a quarter of its exact share. "
+                f"Over the last tenth of its training our guide is {np.mean(own_losses[-len(own_losses) // 10 :]):.2f} nats from the board. It has found **{own_score.cells_found} of the 8** cells ({setting}). A cell counts as found when it has a quarter of its exact share. "
                 "The loss is an average over the flow's own draws. Mass where the target has none is punished hard, but a cell that the flow never visits sends it no gradient, and costs only about $\\log(8/7)$. So reverse KL tends to **drop modes**."
             ),
         ]

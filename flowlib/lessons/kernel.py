@@ -35,16 +35,11 @@ from flowlib.widgets.page import Page
 # A cell that uses any of these packages may be slow, and is known to be safe in a thread. Any other
 # stays in the kernel's own thread, as one with a database connection must.
 THREADED = frozenset({"diffrax", "flax", "flowlib", "jax", "jaxlib", "numpyro", "optax"})
-# A cell with any of these words makes controls or writes its own output, and stays there too.
+# So does a cell with any of these words, which makes controls or writes output as it goes.
 UNTHREADED = (
-    "choices.",
-    "import choices",
-    "downloads.",
-    "script_button(",
-    "mo.output.",
-    "mo.ui.",
-    "mo.state(",
-)
+    "choices.", "import choices", "downloads.", "script_button(", "mo.ui.", "mo.state(",
+    "mo.output.", "print(", "plt.",
+)  # fmt: skip
 PATIENCE = 0.005  # seconds; a job that ends so soon needs no second visit
 
 

@@ -36,7 +36,7 @@ def address(browser):
 @pytest.fixture(scope="module")
 def crescent(browser, address):
     with visit(browser, address + CRESCENT) as page:
-        expect(page.get_by_text("fits lost a mode").first).to_be_visible()
+        expect(page.get_by_text("did not fit").first).to_be_visible()
         expect(page.get_by_text("Your flow is").last).to_be_visible()
         yield page
 

@@ -36,7 +36,7 @@ def test_the_findings_are_those_of_the_runs(small):
     assert [runs[0].num_params for runs in small.runs.values()] == [40, 160, 64]
     left = [np.mean(run.draws[:, 0] < 0) for runs in small.runs.values() for run in runs]
     lost = sum(not 0.25 <= share <= 0.75 for share in left)
-    assert f"{lost} of 15 fits lost a mode" in small.page
+    assert f"{lost} of 15 fits collapsed" in small.page
     assert f"probability {small.collapse_p:.2f}" in small.page
 
 
