@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import traitlets
 
-from flowlib.widgets.host import HERE, Widget
+from flowlib.widgets.host import Widget
 
 FAR = 1e6  # windows from the centre, past which a point is as good as at infinity
 
@@ -53,7 +53,7 @@ class Film(Widget):
     """
 
     _modules = ("dom", "screen", "film")
-    _css = HERE / "film.css"
+    _sheet = "film.css"
     _reel = traitlets.Dict().tag(sync=True)
 
     def __init__(

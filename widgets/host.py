@@ -1,6 +1,7 @@
 """What a widget needs to know about the notebook that runs it."""
 
 import base64
+import json
 import re
 import sys
 import threading
@@ -13,6 +14,15 @@ import anywidget
 
 HERE = Path(__file__).parent
 
+_STYLED = """
+export default {
+  render(context) {
+    context.el.append(Object.assign(document.createElement("style"), { textContent: %s }));
+    return widget.render(context);
+  },
+};
+"""
+
 _browser_seen = threading.Event()
 
 
@@ -20,10 +30,15 @@ class Widget(anywidget.AnyWidget):
     """A widget whose front end is several of the JavaScript modules in this folder."""
 
     _modules: tuple[str, ...]
+    _sheet = ""
+    """Its style sheet. As `_css` it would be lost when marimo's editor is reloaded."""
 
     def __init__(self, **traits: Any) -> None:
         sources = [(HERE / f"{name}.js").read_text(encoding="utf-8") for name in self._modules]
         code = re.sub(r'^import .* from "\./.*\n', "", "\n".join(sources), flags=re.MULTILINE)
+        if self._sheet:
+            style = json.dumps((HERE / self._sheet).read_text(encoding="utf-8"))
+            code = code.replace("export default", "const widget =") + _STYLED % style
         if _in_marimo():
             # marimo would serve the code as a file that it deletes when the cell runs again, which
             # can be before the browser has fetched it. Jupyter takes no such address.

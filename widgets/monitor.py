@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import traitlets
 
-from flowlib.widgets.host import HERE, Widget, weakly
+from flowlib.widgets.host import Widget, weakly
 
 TAIL, MARGIN = 0.005, 0.2  # the share of the draws beyond each side of a frame, and its margin
 
@@ -15,7 +15,7 @@ class Monitor(Widget):
     """The method `pressed` is called when the reader presses the button."""
 
     _modules = ("dom", "monitor")
-    _css = HERE / "monitor.css"
+    _sheet = "monitor.css"
     _status = traitlets.Unicode().tag(sync=True)
     _pictures: traitlets.List[dict[str, object]] = traitlets.List().tag(sync=True)
     stopped = traitlets.Bool().tag(sync=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import traitlets
 
-from flowlib.widgets.host import HERE, Widget
+from flowlib.widgets.host import Widget
 
 SIDE = 128  # pixels across the ink that Python is given
 PEN = 0.045  # the radius of a preset's line, where the pad runs from −1 to 1
@@ -23,7 +23,7 @@ class Sketch(Widget):
     """
 
     _modules = ("dom", "ink", "sketch")
-    _css = HERE / "sketch.css"
+    _sheet = "sketch.css"
     _limits = traitlets.List([MAX_MEGABYTES, MAX_MEGAPIXELS]).tag(sync=True)
     _ink = traitlets.Bytes().tag(sync=True)
 

@@ -13,7 +13,7 @@ from flowlib.results.result import Result
 from flowlib.runtime import checks
 from flowlib.targets.base import Target, check_target
 from flowlib.widgets import trajectory
-from flowlib.widgets.host import HERE, Widget, exporting
+from flowlib.widgets.host import Widget, exporting
 from flowlib.widgets.probe import Probe
 from flowlib.widgets.scene import Scene, pair
 
@@ -47,7 +47,7 @@ class GradientViewer(Widget):
         "controls",
         "viewer",
     )
-    _css = HERE / "viewer.css"
+    _sheet = "viewer.css"
 
     point = traitlets.Any().tag(sync=True)
     coordinates = traitlets.Any().tag(sync=True)

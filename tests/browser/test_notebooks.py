@@ -159,6 +159,9 @@ def test_a_copy_is_edited_run_in_one_step_saved_and_reopened(browser, ordinary_f
         expect(page.locator("table", has_text="my_mean").first).to_be_visible()
         page.keyboard.press("Control+s")
         page.wait_for_timeout(2000)
+        page.wait_for_function(IS_FINISHED)
+        page.reload()
+        expect(page.locator(".fv-plot").first).to_have_css("position", "relative")
     assert "my_mean" in notebook.read_text()
     with serve("marimo", "run", notebook) as running, visit(browser, running) as page:
         expect(page.locator("pre", has_text="my_mean")).to_be_visible()
