@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from playwright.sync_api import Browser, Page, expect
+from playwright.sync_api import Browser, Page
 
 from benchmarks import stored
 from benchmarks.browser import IS_FINISHED, chromium, serve
@@ -124,10 +124,14 @@ def changes(browser: Browser) -> dict[str, float]:
         idle = page.evaluate(CHANGE, [batch.element_handle(), first])
         page.locator(".flowlib-monitor").wait_for()
         busy = page.evaluate(CHANGE, [menu.element_handle(), second])
-        expect(page.get_by_text("Draws after")).to_have_count(2, timeout=PATIENCE)
+        page.get_by_text("Draws after").first.wait_for()
         page.goto("about:blank")
         rest = _seconds_until_the_server_rests()
-    return {"dimming, when idle": idle, "dimming, during a fit": busy, "two fits stopping": rest}
+    return {
+        "dimming, when idle": idle,
+        "dimming, during a fit": busy,
+        "work stopping, on leaving": rest,
+    }
 
 
 def _seconds_until_the_server_rests() -> float:
