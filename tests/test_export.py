@@ -41,7 +41,7 @@ def test_a_page_that_is_not_from_an_export_is_never_replaced(tmp_path, capsys):
 
 
 def test_missing_and_clashing_notebooks_are_refused_before_any_runs(tmp_path, capsys):
-    assert "one of: checkerboard, neutra" in export(capsys, tmp_path, "neutra", "nutra")
+    assert "one of: checkerboard, picture, neutra" in export(capsys, tmp_path, "neutra", "nutra")
     (tmp_path / "Neutra.py").write_text(FAILING)
     assert "Rename one" in export(capsys, tmp_path, "neutra", tmp_path / "Neutra.py")
 

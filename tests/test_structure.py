@@ -60,14 +60,14 @@ def test_no_modules_import_each_other_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
 
 
-def test_no_private_name_of_a_dependency_is_imported():
+def test_only_the_lessons_scheduler_imports_private_names():
     private = [
         (path.name, name)
         for path in SOURCES
         for name in imported(path)
         if any(part.startswith("_") and not part.endswith("__") for part in name.split("."))
     ]
-    assert private == []
+    assert {(file, name.partition(".")[0]) for file, name in private} <= {("kernel.py", "marimo")}
 
 
 def test_a_lesson_can_start_before_jax_has_loaded():

@@ -82,8 +82,9 @@ class Job:
 
     def _compute(self) -> "Outcome":
         with lazy.importing:
-            from flowlib import cache, model_lock
+            from flowlib import cache
             from flowlib.lessons import memory
+            from flowlib.models.sites import model_lock
 
             cache.keep_compilations()
         task = self.task

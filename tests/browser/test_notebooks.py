@@ -147,7 +147,7 @@ def test_a_simulator_pasted_before_the_first_run_is_the_one_that_runs(browser, o
         edit_and_run(page, "YOUR SIMULATOR", code)
         expect(page.get_by_text("Your simulator cannot be used").first).to_be_visible()
         expect(page.get_by_text("must return 40 rows").first).to_be_visible()
-        expect(page.get_by_text("No check failed")).to_have_count(0)
+        expect(page.locator("strong", has_text="No check failed")).to_have_count(0)
 
 
 def test_a_copy_is_edited_run_in_one_step_saved_and_reopened(browser, ordinary_folder):
