@@ -13,8 +13,7 @@ from flowlib.flows.base import Flow, check_flow, in_own_precision, normal_log_pr
 from flowlib.results.result import Result
 from flowlib.results.statistics import mean_ess
 from flowlib.runtime import checks, compute
-from flowlib.targets.base import Target, check_target, pull
-from flowlib.targets.density import Density
+from flowlib.targets.base import Target, check_target
 from flowlib.targets.examples import FILLED
 
 FOUND = 0.25  # of its exact share of the draws, that a cell or a mode needs to count as found
@@ -126,18 +125,13 @@ def negative_elbo(
     dim = check_flow(flow, check_target(target).dim).dim
     shape = checks.draws("n", n, dim, least=2), dim
     z = checks.generator(key).standard_normal(shape, np.float32)
-    flow.require(inverse=False)
-    gaps, x = compute.to_host(
-        in_own_precision(flow, z, lambda: compute.map_rows(_gap, (target.density, flow), z))
-    )
-    if np.isfinite(x).all() and np.isfinite(gaps).all():
-        return Estimate(float(gaps.mean(dtype=float)), float(gaps.std(ddof=1) / np.sqrt(n))), x
+    x, log_det = compute.to_host(flow.forward_and_log_det(z))
+    if np.isfinite(x).all():
+        log_density = in_own_precision(flow, x, lambda: target.log_density(x))
+        gaps = normal_log_prob(z) - log_det - np.asarray(log_density)
+        if np.isfinite(gaps).all():
+            return Estimate(float(gaps.mean(dtype=float)), float(gaps.std(ddof=1) / np.sqrt(n))), x
     return Estimate(np.inf, np.inf), x
-
-
-def _gap(shared: tuple[Density, Flow], z: Array) -> tuple[Array, Array]:
-    pulled, x = pull(*shared, z)
-    return normal_log_prob(z) - pulled, x
 
 
 def _points(x: ArrayLike, dim: int) -> np.ndarray:

@@ -55,7 +55,7 @@ def _draws(
     import jax
     import numpy as np
 
-    from flowlib.flows import Flow
+    from flowlib.flows import Flow, is_continuous
     from flowlib.simulation import ConditionalFlow
 
     if isinstance(shown, ConditionalFlow):
@@ -65,5 +65,7 @@ def _draws(
         )
     if isinstance(shown, Flow):
         base = np.random.default_rng(0).standard_normal((DRAWS, shown.dim), np.float32)
-        return np.asarray(shown.forward(base))
+        if is_continuous(shown):  # whose log-determinant would treble the work
+            return np.asarray(shown.forward(base))
+        return np.asarray(shown.forward_and_log_det(base)[0])  # compiled for its score anyway
     return np.asarray(shown)
