@@ -134,6 +134,10 @@ class GradientViewer(Widget):
         try:
             if self._scene is None or self._scene.x.axes != axes:
                 self._scene, self._sliced_at = Scene(self._probe, self._result, axes), None
+                if not exporting():
+                    # Compile now what the browser will ask for first. A notebook answers messages
+                    # in its kernel's thread, where a compilation would hold up every control.
+                    self._probe.read(point, axes)
             hidden = np.delete(point, self._scene.z.axes)
             if self._sliced_at is None or (hidden != self._sliced_at).any():
                 state["_drawn"] = about | self._scene.describe(point, stored=exporting())

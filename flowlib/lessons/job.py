@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import marimo as mo
 
-from flowlib.lessons import watching
+from flowlib.lessons import console, watching
 from flowlib.runtime import lazy, progress, stopping
 from flowlib.widgets.monitor import Monitor
 
@@ -49,6 +49,8 @@ class Job:
         self.key: str | None = None
         self.outcome: Outcome | None = None
         self.error: BaseException | None = None
+        self.written: list[tuple[str, str]] = []
+        """What the cell has printed or warned of: the name of the stream, and the text."""
         self.stopped = False
         self.thread = mo.Thread(target=self._run, daemon=True)
         self._monitor: Monitor | None = None
@@ -88,6 +90,7 @@ class Job:
 
             cache.keep_compilations()
         task = self.task
+        console.listener.set(self._write)
         if self._show is not None:
             watching.screen.set(self._picture)
             progress.listener.set(lambda text: self._monitored().say(text))
@@ -107,6 +110,11 @@ class Job:
 
         self.key = memory.key(task.code, task.inputs, task.origins)
         return run() if self.key is None else memory.recalled(self.key, task.inputs, run)
+
+    def _write(self, stream: str, text: str) -> None:
+        self.written.append((stream, text))
+        if self._show is not None and text.strip():
+            self._monitored().say(text.strip().splitlines()[-1])
 
     def _picture(self, step: int, draws: "np.ndarray") -> None:
         self._monitored().draw(step, draws)

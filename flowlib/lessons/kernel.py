@@ -11,6 +11,7 @@ A control that changes makes marimo queue the cells that depend on it, which sto
 
 import asyncio
 import functools
+import sys
 import types
 from collections.abc import Mapping
 
@@ -27,7 +28,7 @@ from marimo._runtime.executor.executor import DefaultExecutor
 from marimo._runtime.runner.scheduler import SequentialScheduler
 from marimo._types.ids import CellId_t
 
-from flowlib.lessons import listing
+from flowlib.lessons import console, listing
 from flowlib.lessons.job import Job, Task
 from flowlib.widgets.host import exporting
 from flowlib.widgets.page import Page
@@ -35,11 +36,11 @@ from flowlib.widgets.page import Page
 # A cell that uses any of these packages may be slow, and is known to be safe in a thread. Any other
 # stays in the kernel's own thread, as one with a database connection must.
 THREADED = frozenset({"diffrax", "flax", "flowlib", "jax", "jaxlib", "numpyro", "optax"})
-# So does a cell with any of these words, which makes controls or writes output as it goes.
+# So does a cell whose code has any of these words, because marimo keeps what they make by thread.
 UNTHREADED = (
-    "choices.", "import choices", "downloads.", "script_button(", "mo.ui.", "mo.state(",
-    "mo.output.", "print(", "plt.",
-)  # fmt: skip
+    *("mo.ui.", "mo.state(", "mo.output.", "plt."),  # controls, state and piecemeal output
+    *("choices", "downloads.", "script_button("),  # flowlib's own controls
+)
 PATIENCE = 0.005  # seconds; a job that ends so soon needs no second visit
 
 
@@ -81,6 +82,7 @@ class Scheduler(DefaultExecutor):
         """marimo's visit to a cell."""
         own, inputs = cell.cell_id, self._inputs(cell, glbls)
         self.keys.pop(own, None)
+        self._divert_console()
         asyncio.get_running_loop().call_soon(self._report)  # which is once this run is over
         self.has_read_a_control |= any(isinstance(glbls.get(n), UIElement) for n in cell.refs)
 
@@ -140,6 +142,8 @@ class Scheduler(DefaultExecutor):
         """Hand marimo a finished job's variables, widgets and output, or raise its error."""
         for item in self.owned.pop(cell.cell_id).registry.get(cell.cell_id, ()):
             self.context.cell_lifecycle_registry.inject(cell.cell_id, item)
+        for stream, text in job.written:
+            getattr(sys, stream).write(text)
         if isinstance(job.error, MarimoRuntimeException):
             raise job.error
         if job.outcome is None:
@@ -205,6 +209,11 @@ class Scheduler(DefaultExecutor):
                 readers = self.graph.get_referring_cells(name, "python")
                 self.page.link(control._id, dataflow.transitive_closure(self.graph, set(readers)))
 
+    def _divert_console(self) -> None:
+        if self.is_editor:  # an app shows no console, and its visitors share one process
+            self.context.globals.setdefault("print", print)  # or marimo would put in its own
+            console.divert()
+
     def _run_again(self, own: CellId_t) -> None:
         if self.is_live and own in self.graph.cells:
             self.graph.cells[own].set_stale(True)
@@ -219,6 +228,7 @@ class Scheduler(DefaultExecutor):
 
     def _report(self) -> None:
         """Tell the page which cells are out of date."""
+        self._divert_console()
         if self.page is not None:
             running = {own for own, job in self.jobs.items() if not job.is_superseded}
             self.page.waiting = sorted(dataflow.transitive_closure(self.graph, running))

@@ -17,6 +17,7 @@ from flowlib.models import guards, mistakes, posterior
 from flowlib.models.arguments import Arguments
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
+from flowlib.models.sites import model_lock
 from flowlib.runtime import checks, compute
 from flowlib.targets.density import Density
 
@@ -80,10 +81,11 @@ class Target(eqx.Module):
 
         Discrete latents are summed out, and `param` sites stay at their initial values.
         """
-        read = Model(model, Arguments.of(model_args, model_kwargs))
-        mistakes.check_shapes(read)
-        target = Target.of(Posterior.of(read, {}))
-        _ = read.reference  # traced now, before any global that the model reads can change
+        with model_lock:  # once for all the traces, so that no other thread's work comes between
+            read = Model(model, Arguments.of(model_args, model_kwargs))
+            mistakes.check_shapes(read)
+            target = Target.of(Posterior.of(read, {}))
+            _ = read.reference  # traced now, before any global that the model reads can change
         return target
 
     @staticmethod

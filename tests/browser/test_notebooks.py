@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -169,3 +170,19 @@ def test_a_copy_is_edited_run_in_one_step_saved_and_reopened(browser, ordinary_f
         with page.expect_download() as download:
             page.get_by_text("netCDF").last.click()
         assert download.value.path().read_bytes()[1:4] == b"HDF"
+
+
+def test_the_editor_shows_what_a_threaded_cell_prints_and_warns_of(browser, ordinary_folder):
+    notebook = Path(shutil.copy(Path(__file__).with_name("lesson.py"), ordinary_folder))
+    code = """import pprint, warnings
+done = flows.Affine([0.0], 1.0).dim
+time.sleep(1)
+print("own" + " words")
+pprint.pprint("a library's" + " words")
+warnings.warn("a warning's" + " words")"""
+    with serve("marimo", "edit", notebook) as running, visit(browser, running) as page:
+        edit_and_run(page, "A stand-in", code)
+        expect(page.get_by_text("Took 1 steps")).to_be_visible()
+        cell = page.locator(".marimo-cell", has_text="import pprint")
+        for words in ("own words", "a library's words", "a warning's words"):
+            expect(cell.get_by_test_id("console-output-area")).to_contain_text(words)

@@ -7,6 +7,7 @@ import numpyro
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from jax.test_util import check_grads
 from numpyro import handlers
 from scipy import stats
 
@@ -198,3 +199,16 @@ def test_every_method_works_when_called_from_plain_python(name, dim, key, x64):
 def test_a_continuous_flow_is_inverted_in_three_dimensions_in_float32(key):
     flow, z = flows.continuous(key, 3), np.random.default_rng(0).normal(size=(7, 3))
     np.testing.assert_allclose(flow.inverse(flow.forward(z)), z, atol=1e-4)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_continuous_flow_in_the_plane_has_the_derivatives_that_differences_give(key, x64, dim):
+    flow = jax.tree.map(lambda leaf: np.asarray(leaf, float), flows.continuous(key, dim))
+
+    def outputs(flow, z):
+        x, log_det = flow.forward_and_log_det(z)
+        return jnp.append(x, log_det)
+
+    z = np.array([0.3, -0.8])[:dim]
+    check_grads(jax.jit(lambda z: outputs(flow, z)), (z,), order=2, modes=["rev"], eps=1e-6)
+    check_grads(jax.jit(outputs), (flow, z), order=1, eps=1e-7)
