@@ -98,7 +98,11 @@ def _(mo):
 
     The first flow to be used in this way was a stack of **planar** layers, each of which stretches or squeezes space across one line:
 
-    $$f(z) = z + u \tanh(w^\top z + b), \quad \det \frac{\partial f}{\partial z} = 1 + w^\top u \,\big(1 - \tanh^2(w^\top z + b)\big).$$
+    $$f(z) = z + u \tanh(w^\top z + b).$$
+
+    With $a$ for the value of that tanh, the determinant of its Jacobian is
+
+    $$\det \frac{\partial f}{\partial z} = 1 + w^\top u \,(1 - a^2).$$
 
     The layer can be undone only if $w^\top u > -1$, so we move $u$ along $w$ until that holds.
     """)
@@ -128,7 +132,9 @@ def _(mo):
 
     A draw $x = \Phi(z)$ has the density $\log q(x) = \log N(z) - \log \lvert\det J\rvert$. So we can estimate the **evidence lower bound** from draws of the base, and climb its gradient:
 
-    $$\text{ELBO} = \mathbb{E}_{z} \big[\log \tilde p(x) - \log q(x)\big] = \log Z - \mathrm{KL}(q \,\Vert\, p).$$
+    $$\begin{aligned} \text{ELBO} &= \mathbb{E}_{z} \big[\log \tilde p(x) - \log q(x)\big] \\ &= \log Z - \mathrm{KL}(q \,\Vert\, p). \end{aligned}$$
+
+    Here $\tilde p$ is the density that we can evaluate, and $Z$ is the constant that normalises it.
     """)
 
 
@@ -506,6 +512,7 @@ def _(kept, kls, lost, names, plots, runs):
                 )
                 for _run, _kl, _kept, _lost in zip(_own, kls[_s], kept[_s], lost[_s], strict=True)
             ],
+            width=380,
         )
         for _s, _own in runs.items()
     )

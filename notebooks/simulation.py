@@ -50,7 +50,7 @@ def _(mo):
 
     from flowlib import lessons
 
-    lessons.cover("simulation", "Runs, in red, close in on a posterior of two moons.")
+    lessons.cover("simulation", "Runs, in orange, close in on a posterior of two moons.")
     return (lessons,)
 
 
@@ -151,10 +151,11 @@ def _(
     my_simulator,
     plots,
     tasks,
+    trying,
 ):
     task = next((_task for _task in tasks.ALL.values() if _task.name == choice.value), None)
     if task is None:
-        prior, simulator, observed = my_prior, my_simulator, my_observed
+        prior, simulator, observed = my_prior, trying.one_at_a_time(my_simulator), my_observed
         _story = "This is the cell marked YOUR SIMULATOR. To put your own there, run `flowlib copy work`, then `marimo edit work/simulation.py`."
         _shown = mo.vstack([mo.md(_story), plots.source(simulator)])
     else:

@@ -16,7 +16,9 @@ class Film {
       this.seconds += shot.seconds;
       return { ...shot, start, layers: shot.layers.map(read) };
     });
-    this.time = reel.atEnd ? this.seconds : 0;
+    // A film that will not play by itself shows its end, which says more than its start.
+    this.isStill = reel.atEnd || matchMedia("(prefers-reduced-motion: reduce)").matches;
+    this.time = this.isStill ? this.seconds : 0;
     this.launched = []; // the indices of the points that the reader has clicked on
     this.screens = reel.panels.map((title) => new Screen(title));
     this.screens.forEach((screen, panel) => this.allowLaunches(screen, panel));
@@ -87,8 +89,7 @@ class Film {
     this.seen = new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && this.play(), {
       threshold: 0.5,
     });
-    const isStill = this.reel.atEnd || matchMedia("(prefers-reduced-motion: reduce)").matches;
-    if (!isStill) this.seen.observe(this.root);
+    if (!this.isStill) this.seen.observe(this.root);
     const resized = new ResizeObserver(() => this.draw());
     resized.observe(this.root);
     const stopTheme = watchTheme(host, () => this.draw());

@@ -39,7 +39,8 @@ export default {
 
     const changed = (element) => {
       const control = element.closest("marimo-ui-element")?.getAttribute("object-id");
-      stale.dim(model.get("_dependants")[control] ?? []);
+      const isElsewhere = (id) => !document.getElementById(`output-${id}`)?.contains(element);
+      stale.dim((model.get("_dependants")[control] ?? []).filter(isElsewhere));
     };
     listen(document, "flowlib-change", ({ target }) => changed(target));
     listen(document, "marimo-value-input", ({ detail: { element, value } }) => {

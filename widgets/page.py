@@ -47,6 +47,7 @@ class Page(Widget):
 
     def show_in_address(self, name: str, choice: Choice) -> None:
         """Put a choice that Python has made in the address."""
+        # With the count of changes, the same choice made again is still news to the browser.
         self._chosen_here = {"name": name, "choice": choice, "after": self._heard}
 
     def set_state(self, sync_data: dict[str, object]) -> None:

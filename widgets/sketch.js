@@ -6,6 +6,9 @@ import { readPicture } from "./ink.js";
 const PIXELS = 512; // across the canvas
 const INK = [47, 127, 200];
 
+// The pad before each change. It outlives a pad, so Undo brings back a drawing that a preset replaced.
+const earlier = (globalThis.flowlibDrawings ??= []);
+
 class Pad {
   constructor(model, host) {
     this.model = model;
@@ -13,7 +16,6 @@ class Pad {
     this.canvas = html("canvas", { width: PIXELS, height: PIXELS, role: "img", "aria-label": "Drawing pad" });
     this.pen = this.canvas.getContext("2d");
     this.pen.imageSmoothingQuality = "high";
-    this.earlier = []; // the pad before each change, for undoing it
     this.problem = html("div", { class: "fs-problem", role: "alert" });
     host.append(html("div", { class: "flowlib-sketch" }, this.canvas, html("div", {}, this.tools(), this.problem)));
     this.show(unpack(Uint8Array, model.get("_ink")));
@@ -118,12 +120,13 @@ class Pad {
   }
 
   keep() {
-    this.earlier = [...this.earlier.slice(-19), this.pen.getImageData(0, 0, PIXELS, PIXELS)];
+    earlier.push(this.pen.getImageData(0, 0, PIXELS, PIXELS));
+    earlier.splice(0, earlier.length - 20);
   }
 
   undo() {
-    if (!this.earlier.length) return;
-    this.pen.putImageData(this.earlier.pop(), 0, 0);
+    if (!earlier.length) return;
+    this.pen.putImageData(earlier.pop(), 0, 0);
     this.send();
   }
 
@@ -144,6 +147,7 @@ class Pad {
 
 export default {
   render({ model, el }) {
-    new Pad(model, el);
+    const pad = new Pad(model, el);
+    return () => pad.keep();
   },
 };

@@ -84,11 +84,10 @@ class Job:
 
     def _compute(self) -> "Outcome":
         with lazy.importing:
-            from flowlib import cache
             from flowlib.lessons import memory
             from flowlib.models.sites import model_lock
 
-            cache.keep_compilations()
+            memory.keep_compilations()
         task = self.task
         console.listener.set(self._write)
         if self._show is not None:

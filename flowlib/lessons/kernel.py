@@ -36,11 +36,19 @@ from flowlib.widgets.page import Page
 # A cell that uses any of these packages may be slow, and is known to be safe in a thread. Any other
 # stays in the kernel's own thread, as one with a database connection must.
 THREADED = frozenset({"diffrax", "flax", "flowlib", "jax", "jaxlib", "numpyro", "optax"})
-# So does a cell whose code has any of these words, because marimo keeps what they make by thread.
+# A cell whose code has any of these words also stays in the kernel's thread, because marimo keeps
+# controls and output by thread.
 UNTHREADED = (
     *("mo.ui.", "mo.state(", "mo.output.", "plt."),  # controls, state and piecemeal output
     *("choices", "downloads.", "script_button("),  # flowlib's own controls
 )
+# Controls whose value may be written into a listing. A text box is left out: it may be a password.
+LISTED = (
+    mo.ui.checkbox, mo.ui.dropdown, mo.ui.multiselect, mo.ui.number, mo.ui.radio, mo.ui.slider,
+    mo.ui.switch,
+)  # fmt: skip
+# These run a model on NumPyro's stack of handlers, which all threads share.
+HANDLING = "numpyro.infer", "numpyro.handlers"
 PATIENCE = 0.005  # seconds; a job that ends so soon needs no second visit
 
 
@@ -76,7 +84,7 @@ class Scheduler(DefaultExecutor):
     def script(self) -> bytes:
         """The visible cells, at the present settings."""
         variables = self.context.globals
-        return script_of(self.graph, variables, self._values(variables)).encode()
+        return script_of(self.graph, variables, _values(variables, LISTED)).encode()
 
     async def execute_cell_async(self, cell: CellImpl, glbls: dict[str, object]) -> object:
         """marimo's visit to a cell."""
@@ -95,7 +103,7 @@ class Scheduler(DefaultExecutor):
         unfinished = (other for other, job in self.jobs.items() if not job.is_superseded)
         if self.is_deserted or not self.graph.ancestors(own).isdisjoint(unfinished):
             raise self._skipped(cell, keeps_output=not self._show_code(cell, glbls))
-        if job is None and not _is_threaded(cell, self._packages(cell, glbls)):
+        if job is None and not self._is_threaded(cell, glbls):
             output = await super().execute_cell_async(cell, glbls)
             self._note_controls(cell, glbls)
             return self._with_code(cell, glbls, output)
@@ -130,7 +138,7 @@ class Scheduler(DefaultExecutor):
             origins={n: self.keys.get(min(self.graph.get_defining_cells(n))) for n in computed},
             only_imports=cell.import_workspace.is_import_block,
             is_current=lambda: _is_same(inputs, self._inputs(cell, namespace)),
-            runs_numpyro=_runs_numpyro(cell, self._packages(cell, glbls)),
+            runs_numpyro=self._runs_numpyro(cell, glbls),
         )
         job = Job(task, show if self.is_live else None, functools.partial(self._run_again, own))
         assert job.thread._marimo_ctx is not None
@@ -177,7 +185,7 @@ class Scheduler(DefaultExecutor):
             listing.is_marked(cell.code) or (is_visible and not (self.is_editor and self.is_live))
         ):
             return output
-        code = listing.block(listing.with_values(cell.code, self._values(glbls)))
+        code = listing.block(listing.with_values(cell.code, _values(glbls, LISTED)))
         return (
             code
             if output is None or (is_final and listing.is_marked(cell.code))
@@ -188,24 +196,42 @@ class Scheduler(DefaultExecutor):
         """The notebook's variables that a cell reads, with each control as its value."""
         names = (name for name in cell.refs if name in self.graph.definitions and name in glbls)
         found = {name: glbls[name] for name in names}
-        return found | self._values(found)
+        return found | _values(found, UIElement)
 
-    def _packages(self, cell: CellImpl, glbls: Mapping[str, object]) -> set[str]:
-        """The modules of all that a cell imports or reads, even through notebook functions."""
-        names = self.graph.get_transitive_references(
+    def _is_threaded(self, cell: CellImpl, glbls: Mapping[str, object]) -> bool:
+        # The end of a job runs every stale cell, which marimo's lazy mode is there to prevent.
+        if self.context.lazy or cell.is_coroutine():
+            return False
+        packages = {module.partition(".")[0] for module in self._modules(cell, glbls)}
+        return bool(packages & THREADED) and not any(words in cell.code for words in UNTHREADED)
+
+    def _runs_numpyro(self, cell: CellImpl, glbls: Mapping[str, object]) -> bool:
+        """Whether the cell, or a notebook function that it reaches, names any of `HANDLING`."""
+        texts = [cell.code, *self._modules(cell, glbls)]
+        for name in self._reached(cell) & self.graph.definitions.keys():
+            home = self.graph.cells[min(self.graph.definitions[name])]
+            if home.variable_data[name][-1].kind in ("function", "class"):
+                texts.append(home.code)
+        is_named = any(name in text for name in HANDLING for text in texts)
+        return is_named and not cell.import_workspace.is_import_block
+
+    def _reached(self, cell: CellImpl) -> set[str]:
+        """The variables that a cell reads, even through the notebook's functions and classes."""
+        return self.graph.get_transitive_references(
             set(cell.refs), predicate=lambda name, data: data.kind in ("function", "class")
         )
-        return {*cell.imported_namespaces, *(_home(glbls[name]) for name in names if name in glbls)}
 
-    @staticmethod
-    def _values(variables: Mapping[str, object]) -> dict[str, object]:
-        controls = {n: own for n, own in list(variables.items()) if isinstance(own, UIElement)}
-        return {name: control.value for name, control in controls.items()}
+    def _modules(self, cell: CellImpl, glbls: Mapping[str, object]) -> set[str]:
+        """The modules of all that a cell imports or reaches."""
+        reached = (_home(glbls[name]) for name in self._reached(cell) if name in glbls)
+        return {*cell.imported_namespaces, *reached}
 
     def _note_controls(self, cell: CellImpl, glbls: Mapping[str, object]) -> None:
         """Tell the browser which cells each new control affects, so that it can dim them itself."""
+        if self.page is None:
+            return
         for name in cell.defs:
-            if self.page and isinstance(control := glbls.get(name), UIElement):
+            for control in _controls_in(glbls.get(name)):
                 readers = self.graph.get_referring_cells(name, "python")
                 self.page.link(control._id, dataflow.transitive_closure(self.graph, set(readers)))
 
@@ -266,17 +292,21 @@ def _is_same(first: object, second: object) -> bool:
     return first is second or (is_plain and first == second)
 
 
-def _is_threaded(cell: CellImpl, modules: set[str]) -> bool:
-    if cell.is_coroutine() or any(words in cell.code for words in UNTHREADED):
-        return False
-    return any(module.partition(".")[0] in THREADED for module in modules)
+def _values(
+    variables: Mapping[str, object], kinds: type[UIElement] | tuple[type[UIElement], ...]
+) -> dict[str, object]:
+    """The value of each variable that is a control of these kinds."""
+    return {name: own.value for name, own in list(variables.items()) if isinstance(own, kinds)}
 
 
-def _runs_numpyro(cell: CellImpl, modules: set[str]) -> bool:
-    names = "numpyro.infer", "numpyro.handlers"
-    is_used = any(own.startswith(names[0]) for own in modules)
-    is_named = any(name in cell.code for name in names)
-    return (is_used or is_named) and not cell.import_workspace.is_import_block
+def _controls_in(value: object, depth: int = 2) -> list[UIElement]:
+    """A control, or those in a list or dict, as far down as a table of them."""
+    if isinstance(value, UIElement):
+        return [value]
+    if not depth or not isinstance(value, dict | list):
+        return []
+    items = value.values() if isinstance(value, dict) else value
+    return [control for item in items for control in _controls_in(item, depth - 1)]
 
 
 def _home(value: object) -> str:

@@ -3,6 +3,7 @@
 So `num_steps=steps.value` is shown as `num_steps=5000`, and can be pasted into a script.
 """
 
+import ast
 import functools
 import re
 import types
@@ -25,7 +26,9 @@ def with_values(code: str, controls: Mapping[str, object]) -> str:
 
     def written(use: re.Match[str]) -> str:
         value = controls.get(use[1], use)
-        return repr(value) if isinstance(value, _PLAIN) else use[0]
+        if not isinstance(value, _PLAIN):
+            return use[0]
+        return f"({value!r})" if repr(value).startswith("-") else repr(value)  # as in (-1) ** 2
 
     shown = code.strip().removesuffix(MARKER) if is_marked(code) else code
     return _CONTROL.sub(written, shown.strip())
@@ -42,10 +45,14 @@ def script(
         given: What else the cells read from the page, such as a drawing.
     """
     parts = [with_values(code, controls) for code in cells]
-    imports = [part for part in parts if part.startswith(("import ", "from "))]
+    imports = [part for part in parts if _only_imports(part)]
     data = [_definition(name, value) for name, value in given.items()]
     data.sort(key=lambda line: not line.startswith("import "))
     return "\n\n".join([*imports, *data, *(part for part in parts if part not in imports)]) + "\n"
+
+
+def _only_imports(code: str) -> bool:
+    return all(isinstance(line, ast.Import | ast.ImportFrom) for line in ast.parse(code).body)
 
 
 def _definition(name: str, value: object) -> str:

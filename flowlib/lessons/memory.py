@@ -20,8 +20,13 @@ import marimo as mo
 
 from flowlib import cache
 from flowlib.cache import keys, values
+from flowlib.results.result import Result
+from flowlib.storage import identity
 from flowlib.targets import Target
+from flowlib.widgets import host
 
+# Cells read the widgets' settings. In a checkout their folder is outside the library's own digest.
+_WIDGETS = identity.source_digest(host.HERE)
 # Markup with any of these refers to live objects of one session.
 _LIVE = "<marimo-ui-element", "<marimo-anywidget", "@file/"
 
@@ -31,6 +36,10 @@ class Outcome(NamedTuple):
 
     variables: dict[str, object]
     output: object
+
+
+# Once is enough for a process, and each call looks through the whole cache.
+keep_compilations = functools.cache(cache.keep_compilations)
 
 
 def key(code: str, inputs: Mapping[str, object], origins: Mapping[str, str | None]) -> str | None:
@@ -47,7 +56,7 @@ def key(code: str, inputs: Mapping[str, object], origins: Mapping[str, str | Non
         known = {name: origins.get(name) or _by_value(inputs[name]) for name in sorted(inputs)}
     except keys.Unidentified:
         return None
-    return hashlib.sha256(repr((keys.of_value(code), known)).encode()).hexdigest()
+    return hashlib.sha256(repr((keys.of_value(code), _WIDGETS, known)).encode()).hexdigest()
 
 
 def recalled(digest: str, inputs: Mapping[str, object], run: Callable[[], Outcome]) -> Outcome:
@@ -62,11 +71,18 @@ def recalled(digest: str, inputs: Mapping[str, object], run: Callable[[], Outcom
 
     variables, output = run()
     markup = None if output is None else mo.as_html(output).text
-    if not any(sign in (markup or "") for sign in _LIVE):
+    is_live = any(sign in (markup or "") for sign in _LIVE)
+    if not is_live and (target is not None or not _holds_a_result(variables)):
         on_device = [name for name, value in variables.items() if isinstance(value, jax.Array)]
         with contextlib.suppress(TypeError):  # a function, say, which no file can hold
             cache.write(digest, values.encode((variables, on_device, markup)))
     return Outcome(variables, output)
+
+
+def _holds_a_result(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_a_result, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Result)
 
 
 def _by_value(value: object) -> str:

@@ -1,5 +1,7 @@
 """A quick try of a reader's own model or simulator, so that its error shows beside its code."""
 
+import functools
+import threading
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,6 +16,8 @@ from flowlib.simulation.truncation import Prior
 from flowlib.targets.base import Target, check_somewhere_finite, check_start
 
 POINTS, RUNS = 8, 2
+
+_simulating = threading.Lock()
 
 
 def model(function: Callable[..., object], args: Sequence[object]) -> mo.Html | None:
@@ -38,10 +42,24 @@ def simulator(function: Simulator, prior: Distribution, observed: Data) -> mo.Ht
         vectors, (layout, row) = Prior(prior), read_observation(observed)
         vectors.check()
         theta = vectors.sample(np.random.default_rng(0), RUNS)
-        run_batch(function, jax.random.key(0), theta, layout, row)
+        run_batch(one_at_a_time(function), jax.random.key(0), theta, layout, row)
     except Exception as error:
         return _callout("Your simulator cannot be used.", error)
     return None
+
+
+def one_at_a_time(function: Simulator) -> Simulator:
+    """The same simulator, which waits for any other call of a reader's simulator to end.
+
+    Cells run side by side, and a simulator may use a scratch file or NumPy's global seed.
+    """
+
+    @functools.wraps(function)
+    def call(key: jax.Array, theta: np.ndarray) -> Data:
+        with _simulating:
+            return function(key, theta)
+
+    return call
 
 
 def _callout(heading: str, error: Exception) -> mo.Html:

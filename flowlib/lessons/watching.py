@@ -1,5 +1,6 @@
 """Showing a fit's draws while it trains."""
 
+import contextlib
 import contextvars
 import time
 from collections.abc import Callable
@@ -59,10 +60,12 @@ def _draws(
     from flowlib.simulation import ConditionalFlow
 
     if isinstance(shown, ConditionalFlow):
-        key = jax.random.key(0)
-        return np.asarray(
-            shown.sample(key, DRAWS // 4, observed, tolerance=1e-2, progress_bar=False)
-        )
+        # A picture must not end the fit, or warn of a network that is only half trained.
+        if not shown.is_unfamiliar(observed):
+            with contextlib.suppress(FloatingPointError):
+                key, n = jax.random.key(0), DRAWS // 4
+                return np.asarray(shown.sample(key, n, observed, tolerance=1e-2))
+        return np.zeros((0, shown.dim))
     if isinstance(shown, Flow):
         base = np.random.default_rng(0).standard_normal((DRAWS, shown.dim), np.float32)
         if is_continuous(shown):  # whose log-determinant would treble the work

@@ -64,12 +64,13 @@ class Model:
     def traced(self, build: Callable[..., T], *args: Any) -> T:
         """`build(model, *args)`, which is made once for each precision and kind of arguments."""
         key = build, precision.is_wide(), jax.tree.structure(args)
-        with sites.model_lock:
-            if key not in self._traces:
-                self._traces[key] = build(self, *args)
-            return self._traces[key]
+        if key not in self._traces:  # what is already there need not wait for the lock
+            with sites.model_lock:
+                if key not in self._traces:
+                    self._traces[key] = build(self, *args)
+        return self._traces[key]
 
-    @functools.cached_property
+    @property
     def reference(self) -> Program:
         """NumPyro's own reading of the model, given a value for every latent, discrete or not.
 
@@ -77,7 +78,7 @@ class Model:
         sites, the "observed" data, and the "parameters" that a chart could use.
         """
         with self.precision():
-            return Program(self._as_numpyro, self.examples("latent", "discrete"))
+            return self.traced(Model._trace_reference)
 
     def read_again(self) -> "Model":
         """The same function and arguments, with nothing traced yet."""
@@ -109,6 +110,9 @@ class Model:
         computed = self.depending_on("observed", "latent", "discrete")
         found = self.evaluate("observed", values)
         return {name: data[0] for name, data in found.items() if name not in computed}
+
+    def _trace_reference(self) -> Program:
+        return Program(self._as_numpyro, self.examples("latent", "discrete"))
 
     def _as_numpyro(self, values: dict[str, Any]) -> dict[str, Any]:
         with sites.model_lock, handlers.block():

@@ -53,7 +53,7 @@ def losses(
     figure, axes = page.panel("step", ylabel, width=3.05)
     _plot(axes, lines)
     # The first steps, or one spike, can be a hundred times the rest, and would flatten it.
-    settled = np.concatenate([[], *(y[:, y.shape[1] // 40 :].ravel() for *_, y in lines.values())])
+    settled = np.concatenate([[], *(y[:, y.shape[1] // 16 :].ravel() for *_, y in lines.values())])
     if top is not None:
         axes.set_ylim(-0.03 * top, top)
     elif len(settled := settled[np.isfinite(settled)]):

@@ -127,7 +127,7 @@ def source(function: Any) -> Html:
         code = textwrap.dedent(inspect.getsource(function))
     except (OSError, TypeError):
         return Html("")
-    look = "white-space:pre-wrap;font-size:.8rem;padding:.8em;background:#8881;border-radius:6px"
+    look = "overflow-x:auto;font-size:.8rem;padding:.8em;background:#8881;border-radius:6px"
     return Html(f'<pre style="{look}">{html.escape(code)}</pre>')
 
 

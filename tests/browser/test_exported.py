@@ -99,6 +99,17 @@ def test_the_checkerboard_lesson_exports_with_its_code_and_forces_everywhere(bro
         expect(film).to_have_attribute("data-launched", "1")
 
 
+def test_the_exported_picture_lesson_plays_back_its_training(browser, tmp_path):
+    assert cli.main(["export", str(tmp_path), "picture"]) == 0
+    with visit(browser, (tmp_path / "picture.html").as_uri(), offline=True) as opened:
+        expect(opened.get_by_text("Below is a recorded run")).to_be_visible()
+        film = opened.locator(".flowlib-film").first
+        film.get_by_label("Time").fill("0")
+        expect(film).to_contain_text("After 100 steps")
+        film.get_by_role("button", name="Play").click()
+        expect(film).to_contain_text("After 2,000 steps")
+
+
 def test_a_second_export_keeps_the_first_and_no_link_leads_nowhere(browser, site, tmp_path):
     notebook = tmp_path / "second.py"
     notebook.write_text(SECOND)

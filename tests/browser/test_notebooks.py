@@ -65,6 +65,18 @@ def test_during_a_fit_old_output_is_dimmed_and_no_input_is_lost(crescent):
     assert Viewer(crescent, 0).wait().rows()["z"] == pytest.approx(point)
 
 
+def test_the_builder_dims_its_picture_and_not_its_controls_before_python_answers(crescent):
+    crescent.wait_for_function(IS_FINISHED)
+    held = []
+    with crescent.route("**/api/**", lambda route: held.append(route)):
+        menu(crescent, "Layer 2").select_option("radial")
+        assert opacity(crescent.get_by_text("Your flow is").last) < 0.5
+        assert opacity(crescent.locator("marimo-dropdown", has_text="Layer 2")) == 1
+        crescent.wait_for_timeout(500)
+        for route in held:
+            route.continue_()
+
+
 def test_a_reload_keeps_the_choices(crescent):
     menu(crescent, "Layer 1").select_option("swap")
     expect(crescent).to_have_url(re.compile("layer1=swap"))

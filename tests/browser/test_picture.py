@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import flowlib
 from benchmarks.browser import serve
 from flowlib.export import gallery
-from tests.browser.driving import opacity, visit
+from tests.browser.driving import menu, opacity, visit
 
 # An L, in a grid of four by four, which no turn or mirror leaves alone.
 SHAPE = np.array([[0, 0, 0, 0], [0, 1, 0, 0], [0, 1, 1, 0], [0, 0, 0, 0]], float)
@@ -134,3 +134,20 @@ def test_a_stroke_is_learned_live_and_its_flow_can_be_downloaded(browser):
         flow = flowlib.load(download.value.path())
     draws = np.asarray(flow.forward(np.random.default_rng(0).standard_normal((2000, 2))))
     np.testing.assert_allclose(draws.mean(0), [-1, 1.25], atol=0.1)
+
+
+def test_undo_brings_back_a_drawing_that_a_preset_replaced(browser):
+    notebook = next(path for path in gallery.notebooks() if path.stem == "picture")
+    with (
+        serve("marimo", "run", notebook) as address,
+        visit(browser, address + "?steps=500") as page,
+    ):
+        canvas, pixels = page.locator(".flowlib-sketch canvas"), "canvas => canvas.toDataURL()"
+        canvas.click(position={"x": 20, "y": 20})
+        drawing = canvas.evaluate(pixels)
+        canvas.evaluate("canvas => canvas.classList.add('old')")
+        menu(page, "Preset").select_option("spiral")
+        expect(page.locator(".old")).to_have_count(0)
+        assert canvas.evaluate(pixels) != drawing
+        page.get_by_role("button", name="Undo").click()
+        assert canvas.evaluate(pixels) == drawing

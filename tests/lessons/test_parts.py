@@ -1,5 +1,7 @@
 import importlib.resources
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -22,6 +24,15 @@ def test_a_listing_holds_the_values_of_controls_and_nothing_else_changes():
     code = "f(steps.value, other.steps.value, jax.value_and_grad, kl.value)\nmo.show_code()"
     expected = "f('a', other.steps.value, jax.value_and_grad, kl.value)"
     assert listing.with_values(code, {"steps": "a", "jax": 1}) == expected
+
+
+def test_a_negative_value_keeps_its_sign_under_a_power():
+    assert eval(listing.with_values("s.value ** 2", {"s": -3})) == 9
+
+
+def test_a_script_moves_no_cell_ahead_of_one_that_it_needs():
+    exec(listing.script(["a = 1", "import math\nb = math.exp(a)"], {}, {}), names := {})
+    assert names["b"] == np.e
 
 
 def test_a_marker_in_a_comment_shows_no_code():
@@ -113,6 +124,18 @@ def test_a_simulator_of_the_wrong_shape_is_found_in_two_runs():
         "must return 2 rows"
         in trying.simulator(lambda key, theta: theta, dist.Normal(), np.ones(3)).text
     )
+
+
+def test_two_calls_of_a_readers_simulator_never_overlap(key):
+    def simulator(key, theta):
+        np.random.seed(int(theta))
+        time.sleep(0.01)
+        return np.random.rand()
+
+    alone = trying.one_at_a_time(simulator)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda seed: alone(key, seed), range(8)))
+    assert found == [np.random.RandomState(seed).rand() for seed in range(8)]
 
 
 def test_a_pad_takes_only_a_whole_picture_from_the_browser():

@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 from numpyro.contrib.control_flow import scan
 from scipy import stats
 
+import flowlib
 from flowlib import ModelError, Target
 from tests import examples
 
@@ -216,3 +218,22 @@ def test_sites_inside_a_scan_are_known_to_depend_on_each_other():
 
     assert Target.from_numpyro(drifting, (Y,)).noncentred() is None
     assert pointwise(Target.from_numpyro(hidden_chain, (Y,)), [0.5]) == {}
+
+
+def test_a_thread_that_holds_the_model_lock_is_not_blocked_by_one_that_waits_for_it():
+    def model():
+        numpyro.sample("x", dist.Normal())
+
+    untraced = flowlib.Target.from_numpyro(model).posterior.model.read_again()
+    waiting = threading.Thread(target=lambda: untraced.reference, daemon=True)
+
+    def hold_and_build():
+        with flowlib.model_lock:
+            waiting.start()
+            waiting.join(0.5)
+            flowlib.Target.from_numpyro(model)
+
+    holding = threading.Thread(target=hold_and_build, daemon=True)
+    holding.start()
+    holding.join(60)
+    assert not holding.is_alive()

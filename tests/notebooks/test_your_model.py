@@ -1,8 +1,12 @@
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
+
+import flowlib
+from flowlib.targets.models import EXAMPLES
 
 
 def test_a_readers_own_model_is_sampled_and_its_names_stay_text(run_notebook):
@@ -19,3 +23,9 @@ def test_a_readers_own_model_is_sampled_and_its_names_stay_text(run_notebook):
     assert np.isfinite(run.result.log_evidence)
     assert "infer: no check failed" in run.page
     assert "<img src=x>" not in run.page
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "Two planets"])
+def test_an_example_passes_its_checks_at_the_pages_seed(name):
+    model, args, _ = EXAMPLES[name]
+    assert flowlib.infer(jax.random.key(0), model, args, progress_bar=False).problems == []
