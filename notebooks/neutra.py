@@ -565,7 +565,7 @@ def _(
             plots.table(_rows, setting),
             mo.md(
                 f"The filled cells touch at their corners, where the log density drops by only {corner_drop:.2f}, so a chain can walk from each to the next. Plain NUTS found **{marks['plain NUTS'].cells_found} of the 8** cells. {_race} "
-                "[The next lesson](?file=variational.py) has targets on which plain NUTS fails."
+                "[The next lesson](?file=variational.py) has targets that are harder for plain NUTS."
             ),
         ]
     )

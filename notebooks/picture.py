@@ -420,7 +420,11 @@ def _(films, misplaced, mo, noise, np, shaken, shaking, smooth):
             films.side_by_side(_panels),
             mo.md(
                 f"The flow misplaces **{misplaced(smooth[:, -1]):.0%}** of the mass, and the diffusion **{misplaced(shaken[:, -1]):.0%}**. From the same start, their points end {_moved:.2f} apart on average. "
-                "Only the flow is a map, with a density that a sampler can use."
+                + (
+                    "Only the flow is a map, with a density that a sampler can use."
+                    if shaking.value
+                    else "With no shaking the two are one map, and differ only in the size of their steps."
+                )
             ),
         ]
     )

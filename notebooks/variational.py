@@ -347,6 +347,7 @@ def _(
     direct,
     found,
     gallery,
+    lessons,
     mo,
     plots,
     scores,
@@ -391,7 +392,7 @@ def _(
             plots.row(_curves),
             mo.md(
                 f"All 8 cells were found by **{found(direct).count(8)} of {len(direct)}** seeds without annealing, and **{found(annealed).count(8)} of {len(annealed)}** with it ({setting}). "
-                f"From {min(_direct):.0%} to {max(_direct):.0%} of the mass is in the wrong cell without annealing, and from {min(_annealed):.0%} to {max(_annealed):.0%} with it. {_lesson} "
+                f"The mass in the wrong cell is {lessons.span(_direct, '.0%')} without annealing, and {lessons.span(_annealed, '.0%')} with it. {_lesson} "
                 "The annealed loss is measured from each stage's own board, and jumps when that sharpens."
             ),
         ]
@@ -501,7 +502,7 @@ def _(
     iaf_score = scores.board(_x, sharpness.value)
     _masses = scores.cell_masses(sharpness.value)[targets.examples.FILLED]
     _words = [
-        f"Each filled cell should hold from {_masses.min():.1%} to {_masses.max():.1%} of every chain. Together the chains found **{iaf_score.cells_found} of the 8** cells ({setting})."
+        f"Each filled cell should hold {lessons.span(_masses, '.1%')} of every chain. Together the chains found **{iaf_score.cells_found} of the 8** cells ({setting})."
     ]
     if found([best])[0] < 8:
         _words.append(
@@ -512,6 +513,10 @@ def _(
             through_iaf.problems, jumps=jumps.value, flow="*Steps* for the IAF"
         )
         _words.append(f"The run's checks {plots.verdict(through_iaf.problems)}. {_advice}")
+    elif iaf_score.cells_found < 8:
+        _words.append(
+            "**Yet no check failed**: the chains agree with each other, since all of them miss the same cells."
+        )
     else:
         _words.append("No check on this run failed.")
     mo.vstack(
@@ -551,7 +556,7 @@ def _(mo):
     mo.md(r"""
     ## Where NeuTra wins, and where it cannot
 
-    Choose a target, and watch the chains run.
+    Choose a target, and watch the chains run over its exact draws, in grey.
 
     - In the **funnel**, $x_1 \sim N(0, 3^2)$ sets the scale $e^{x_1/2}$ of nine other coordinates. No one step size suits both its neck and its mouth. But it has one mode, and an IAF can straighten it.
     - The **distant modes** are two equal normals, one of them near where the flow starts. Reverse KL tends to settle on that one, and the chains start from the flow.
@@ -599,13 +604,19 @@ def _(fit_and_sample, keys, target):
 def _(by_neutra, films, jax, np, target):
     _x = by_neutra[0].samples["x"][:, : films.DRAWS_SHOWN]
     chains_z = np.asarray(by_neutra[0].flow.inverse(_x))
-    exact_draws = np.asarray(target.sample(jax.random.key(100), 100_000))[:, 0]
+    exact_draws = np.asarray(target.sample(jax.random.key(100), 100_000))
     return chains_z, exact_draws
 
 
 @app.cell(hide_code=True)
-def _(by_neutra, by_nuts, chains_z, films):
-    films.chains(chains_z, by_neutra[0].samples["x"], by_nuts[0].samples["x"], ["x₁", "x₂"])
+def _(by_neutra, by_nuts, chains_z, exact_draws, films):
+    films.chains(
+        chains_z,
+        by_neutra[0].samples["x"],
+        by_nuts[0].samples["x"],
+        ["x₁", "x₂"],
+        truth=exact_draws,
+    )
 
 
 @app.cell(hide_code=True)
@@ -621,7 +632,7 @@ def _(
     scores,
     seed,
 ):
-    _low, _high = np.quantile(exact_draws, [0.15, 0.85])
+    _low, _high = np.quantile(exact_draws[:, 0], [0.15, 0.85])
     runs = {"NUTS": by_nuts, "NeuTra": by_neutra}
 
     def _tails(run):

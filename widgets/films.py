@@ -79,11 +79,18 @@ def training(snapshots: np.ndarray, truth: np.ndarray) -> Film:
 
 
 def chains(
-    z: np.ndarray, x: np.ndarray, plain: np.ndarray, names: Sequence[str], *, board: bool = False
+    z: np.ndarray,
+    x: np.ndarray,
+    plain: np.ndarray,
+    names: Sequence[str],
+    *,
+    board: bool = False,
+    truth: np.ndarray | None = None,
 ) -> Film:
     """NeuTra's chains in z and in x, beside those of plain NUTS. Each is (chain, draw, dim).
 
-    The first two coordinates are shown, and `names` are theirs in x.
+    The first two coordinates are shown, and `names` are theirs in x. Any exact draws in `truth`,
+    shaped (n, dim), lie faintly behind the chains, so that a region that they miss can be seen.
     """
     count = min(DRAWS_SHOWN, z.shape[1], plain.shape[1])
     shown = [own[:, :count, :2].swapaxes(0, 1) for own in (z, x, plain)]
@@ -95,9 +102,11 @@ def chains(
         )
     ]
     trails = [heap._replace(colour=INK, style="trails", length=JUMPS_SHOWN) for heap in heaps]
-    in_x = _window(np.concatenate([*x[..., :2], *plain[..., :2]]), 0.01)
+    exact = np.zeros((0, 2)) if truth is None else truth[:CLOUD, :2]
+    behind = [Layer(np.tile(exact, 2)[None], "#88888850", panel=k) for k in (1, 2) if len(exact)]
+    in_x = _window(np.concatenate([*x[:, :count, :2], *plain[:, :count, :2], exact]), 0.01)
     captions = [f"Draw {number} of each chain." for number in range(1, count + 1)]
-    shot = Shot("", heaps + trails, captions, np.hstack([in_x, _square(3.5)]), count / 10)
+    shot = Shot("", behind + heaps + trails, captions, np.hstack([in_x, _square(3.5)]), count / 10)
     return Film(
         [shot],
         [*names, "z₁", "z₂"],

@@ -14,9 +14,9 @@ import importlib.resources
 import marimo as mo
 
 from flowlib.lessons.watching import watch
-from flowlib.lessons.wording import advice, comparison
+from flowlib.lessons.wording import advice, comparison, span
 
-__all__ = ["advice", "comparison", "cover", "script_button", "start", "watch"]
+__all__ = ["advice", "comparison", "cover", "script_button", "span", "start", "watch"]
 
 
 def start(*, show_code: bool = False) -> mo.Html:

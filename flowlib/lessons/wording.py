@@ -20,6 +20,13 @@ def comparison(rates: Mapping[str, float]) -> str:
     return f"**{better} made {factor} times as many** effective draws as {worse}"
 
 
+def span(values: Iterable[float], spec: str) -> str:
+    """The range of some numbers, as in "4% to 6%", or one end if both read alike."""
+    ordered = sorted(values)
+    least, most = format(ordered[0], spec), format(ordered[-1], spec)
+    return least if least == most else f"{least} to {most}"
+
+
 def advice(problems: "Iterable[Problem]", *, jumps: bool, flow: str) -> str:
     """What to do about a NeuTra run's problems, by the controls that a lesson has.
 

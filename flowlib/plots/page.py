@@ -32,6 +32,8 @@ class Html:
 
     markup: str
     figures: tuple[Figure, ...] = ()
+    width: int | None = None
+    """In pixels, if it is one picture."""
 
     @property
     def figure(self) -> Figure:
@@ -100,7 +102,7 @@ def show(figure: Figure, title: str, note: str = "") -> Html:
             file, dpi=2 * PIXELS_PER_INCH, transparent=True, pil_kwargs={"compress_level": 3}
         )
     width = round(figure.get_figwidth() * PIXELS_PER_INCH)
-    return Html(picture(file.getvalue(), width, title, note).markup, (figure,))
+    return Html(picture(file.getvalue(), width, title, note).markup, (figure,), width)
 
 
 def picture(png: bytes, width: int, title: str, note: str = "") -> Html:
@@ -139,11 +141,18 @@ def verdict(problems: Sequence[Any]) -> str:
 def row(items: Iterable[Html], *, least: int | None = None) -> Html:
     """Figures side by side, wrapping where the page is narrow.
 
-    With `least`, they shrink to fit two across, but not below that many pixels.
+    A figure shrinks by up to a quarter before it goes to the next line. With `least`, they shrink
+    to fit two across, but not below that many pixels.
     """
     items = list(items)
-    shrink = f"max-width:max({least}px,50% - 4px);" if least else "max-width:100%;"
-    cells = "".join(f'<div style="{shrink}min-width:0">{item.markup}</div>' for item in items)
+
+    def cell(item: Html) -> str:
+        flex, widest = "0 1 auto", f"max({least}px,50% - 4px)" if least else "100%"
+        if item.width is not None:
+            flex, widest = f"1 1 {0.75 * item.width:.0f}px", f"min({item.width}px,{widest})"
+        return f'<div style="flex:{flex};max-width:{widest};min-width:0">{item.markup}</div>'
+
+    cells = "".join(map(cell, items))
     return Html(
         f'<div style="display:flex;flex-wrap:wrap;gap:12px 8px">{cells}</div>', _figures(items)
     )

@@ -92,7 +92,8 @@ def _examples() -> dict[str, Example]:
             planets,
             (day, precision, velocity),
             "Two planets pull a star to and fro. Hundreds of false periods each fit a part of the "
-            "data, the planets can swap names, and each angle joins up at 2π. It takes a minute.",
+            "data, the planets can swap names, and each angle joins up at 2π. It takes a few "
+            "minutes, and `infer` may report that its search was not complete.",
         ),
         "Eight schools, centred": Example(
             schools,

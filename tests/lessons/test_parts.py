@@ -109,6 +109,11 @@ def test_a_tie_is_called_a_tie_and_advice_names_controls():
     assert advice == "Raise *Target acceptance*."
 
 
+def test_a_range_whose_ends_read_alike_is_one_figure():
+    assert lessons.span([0.06, 0.04, 0.05], ".0%") == "4% to 6%"
+    assert lessons.span([0.1165, 0.1166], ".0%") == "12%"
+
+
 def test_a_models_error_is_shown_as_text_and_a_sound_model_has_none():
     def model(y):
         numpyro.sample("<b>y", dist.Normal(numpyro.sample("mean", dist.Normal()), 1), obs=y)
