@@ -468,7 +468,8 @@ def _(
             f"{inside(drawn, other, _exact):.0%} of the draws lie in the exact 90% region ({setting}, observation {which.value}). "
             "Where there is a likelihood, `flowlib.importance_sample` weights the draws of `amortised.given(x)` to take out the network's error. "
             f"Here {weighted.efficiency:.0%} of them still count, and their mean weight gives a log evidence of {weighted.log_evidence:.2f} ± {weighted.log_evidence_error:.2f}. "
-            + " ".join(map(str, weighted.problems))
+            + "A few draws have much of the weight, so that figure may be off. Raise *num_simulations*."
+            * bool(weighted.problems)
         )
     mo.vstack([plots.row(_pictures), mo.md(_words)])
 
