@@ -63,7 +63,7 @@ def _(page):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md(r"""
-    The code that you see is the code that runs. It holds the values that you choose on the page, so you can paste it into a script as it stands.
+    The code that you see is the code that runs. In the app it holds the values that you choose, so you can paste it into a script as it stands. A button at the end downloads it all.
     """)
 
 
@@ -283,8 +283,12 @@ def _(base, jax, push, seed, train, truth):
 
 
 @app.cell(hide_code=True)
-def _(mo, own_draws, own_losses, plots, scores, sharpness):
+def _(mo, np, own_draws, own_losses, plots, scores, sharpness):
     own_score = scores.board(own_draws, sharpness.value)
+    mo.stop(
+        not np.isfinite(own_losses[-1]),
+        mo.callout("Training diverged: the loss is no longer a finite number.", kind="warn"),
+    )
     mo.vstack(
         [
             plots.row(
@@ -314,7 +318,7 @@ def _(mo):
     - It picks solver steps fine enough that each can be undone. So the flow has an inverse and an exact density, which samplers need.
     - Its field stays tame far from the data, and its optimiser, Muon, needs fewer steps than Adam.
 
-    To keep our own network, pass it `flow=flows.continuous(key, 2, field=Velocity())`.
+    To keep our own network, replace the line `hidden=…` with `flow=flows.continuous(jax.random.key(0), 2, field=Velocity()),`.
     """)
 
 
@@ -344,7 +348,7 @@ def _(
     truth,
     width,
 ):
-    flow = flowlib.fit_flow_matching(
+    fit = flowlib.fit_flow_matching(
         jax.random.key(seed.value),
         truth,
         hidden=[width.value] * depth.value,
@@ -352,26 +356,15 @@ def _(
         batch_size=batch.value,
         learning_rate=rate.value,
         callback=lessons.watch,
-    ).flow
+    )
+    flow = fit.flow
     drawn = flow.forward(jax.random.normal(jax.random.key(102), (40_000, 2)))
     score = scores.board(drawn, sharpness.value, bins=16)
-    return drawn, flow, score
+    return drawn, fit, flow, score
 
 
 @app.cell(hide_code=True)
-def _(
-    base,
-    drawn,
-    mo,
-    np,
-    plots,
-    score,
-    scores,
-    seed,
-    sharpness,
-    steps,
-    truth,
-):
+def _(base, drawn, fit, mo, np, plots, score, scores, seed, sharpness, truth):
     _floor = scores.board(np.asarray(truth)[: len(drawn)], sharpness.value, bins=16)
     mo.vstack(
         [
@@ -383,7 +376,7 @@ def _(
                 ]
             ),
             mo.md(
-                f"The flow puts **{score.mass:.1%}** of its draws on the filled cells, where the target has {score.exact_mass:.1%}, and finds {score.cells_found} of the 8 ({steps.value:,} steps, seed {seed.value}). "
+                f"The flow puts **{score.mass:.1%}** of its draws on the filled cells, where the target has {score.exact_mass:.1%}, and finds {score.cells_found} of the 8 ({len(fit.losses):,} steps, seed {seed.value}). "
                 f"Its total variation, the share of the mass that is in the wrong square of a 16 × 16 grid, is **{score.total_variation:.3f}**. As many exact draws score {_floor.total_variation:.3f}, by chance alone. "
                 + (
                     ""

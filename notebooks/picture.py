@@ -29,7 +29,7 @@ def _(mo):
 
     **Can a flow learn anything that you draw?**
 
-    Draw with a mouse, a pen or a finger, pick a preset, or open a picture. Ink is probability. When you lift the pen, a **flow** starts to learn it: a map that carries normal noise onto your drawing, trained by [flow matching](?file=checkerboard.py). The two functions that do it, `draws_of` and `learn`, are written out in the next section.
+    Draw with a mouse, a pen or a finger, pick a preset, or open a picture. Ink is probability. When you lift the pen, a **flow** starts to learn it, just below: a map that carries normal noise onto your drawing.
     """)
 
 
@@ -105,7 +105,7 @@ def _(mo):
     mo.md(r"""
     ## From ink to a flow
 
-    `ink` is your picture, as a square array. A draw of it is a pixel, chosen in proportion to its ink, and a place within that pixel. `learn` fits a flow to such draws. Its callback keeps a snapshot every 100 steps, which `lessons.watch` shows on this page.
+    The fit above called two functions of our own. `ink` is your picture, as a square array. A draw of it is a pixel, chosen in proportion to its ink, and a place within that pixel. `learn` fits a flow to such draws, by [flow matching](?file=checkerboard.py). Its callback keeps a snapshot every 100 steps, which `lessons.watch` shows on this page.
     """)
 
 

@@ -100,6 +100,7 @@ def _():
 def _(dist, jax, np):
     # ----------------------------- YOUR SIMULATOR -----------------------------
     # Replace the prior, the simulator and the observation, then press the yellow ▶ at the bottom right.
+    # Do not import jax, np or dist: another cell has done so, and marimo allows only one.
     my_prior = dist.Uniform(np.array([0.1, 50.0]), np.array([1.0, 400.0]))
 
     def my_simulator(key, theta):
@@ -144,6 +145,7 @@ def _(choices, my_observed, my_prior, my_simulator, tasks, versions):
 def _(
     budget,
     choice,
+    exporting,
     jax,
     mo,
     my_observed,
@@ -156,7 +158,9 @@ def _(
     task = next((_task for _task in tasks.ALL.values() if _task.name == choice.value), None)
     if task is None:
         prior, simulator, observed = my_prior, trying.one_at_a_time(my_simulator), my_observed
-        _story = "This is the cell marked YOUR SIMULATOR. To put your own there, run `flowlib copy work`, then `marimo edit work/simulation.py`."
+        _story = "This is the cell marked YOUR SIMULATOR. "
+        if mo.app_meta().mode != "edit" or exporting():
+            _story += "To put your own there, run `flowlib copy work`, then `marimo edit work/simulation.py`."
         _shown = mo.vstack([mo.md(_story), plots.source(simulator)])
     else:
         prior, simulator = task.prior, task.simulate
@@ -274,7 +278,10 @@ def _(
     _words = ""
     if task:
         _shown["Exact posterior"] = "truth", np.asarray(exact)
-        _words = f"**{inside(learned, observed, exact):.0%}** of the learned draws lie in the region that holds the densest 90% of the exact posterior. A lower share means a blurred or misplaced posterior, which more runs sharpen."
+        _share = inside(learned, observed, exact)
+        _words = f"**{_share:.0%}** of the learned draws lie in the region that holds the densest 90% of the exact posterior. A lower share means a blurred or misplaced posterior, which more runs sharpen."
+        if _share < 0.5 and not fit.problems:
+            _words += " **This one is far from the exact posterior, though no check failed**: the checks ask whether it is honest, and not whether it is sharp. What a blurred posterior spills past a bound of the prior is heaped just inside it."
     mo.vstack(
         [
             pairs.of_draws(_shown, names),

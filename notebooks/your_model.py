@@ -73,13 +73,14 @@ def _():
     from flowlib.lessons import trying
     from flowlib.plots import pairs
     from flowlib.targets.models import EXAMPLES
-    from flowlib.widgets import GradientViewer, downloads, films
+    from flowlib.widgets import GradientViewer, downloads, exporting, films
 
     return (
         EXAMPLES,
         GradientViewer,
         dist,
         downloads,
+        exporting,
         films,
         flowlib,
         jax,
@@ -96,6 +97,7 @@ def _():
 def _(dist, jnp, np, numpyro):
     # ------------------------------- YOUR MODEL -------------------------------
     # Replace the model and its arguments, then press the yellow ▶ at the bottom right of the page.
+    # Do not import jax, jnp, np, numpyro or dist: another cell has done so, and marimo allows only one.
     def my_model(day, y):
         """A star is measured at nearly the same hour each night, so its frequency has aliases."""
         frequency = numpyro.sample("frequency", dist.Uniform(0, 2.5))
@@ -135,8 +137,12 @@ def _(EXAMPLES, choices, my_args, my_model, versions):
 
 
 @app.cell(hide_code=True)
-def _(EXAMPLES, choice, mo, my_args, my_model, plots, seed):
-    _story = "This is the cell marked YOUR MODEL. To put your own there, run `flowlib copy work`, then `marimo edit work/your_model.py`."
+def _(EXAMPLES, choice, exporting, mo, my_args, my_model, plots, seed):
+    _story = "This is the cell marked YOUR MODEL. "
+    if mo.app_meta().mode != "edit" or exporting():
+        _story += (
+            "To put your own there, run `flowlib copy work`, then `marimo edit work/your_model.py`."
+        )
     model, model_args, _story = EXAMPLES.get(choice.value, (my_model, my_args, _story))
     setting = f"{choice.value}, seed {seed.value}"
     mo.vstack([mo.md(_story), plots.source(model)])
@@ -221,7 +227,7 @@ def _(mo, plain, plots, result, setting):
                 "infer", result, "Its chains agree with each other, and with its search for modes."
             ),
             mo.md(
-                "Two of the options that these messages name have menus above. Any other is an argument of the call, which you can edit in your own copy."
+                "`num_samples` and `target_accept_prob` have menus above. Any other option that is named here is an argument of the call, which you can edit in your own copy."
                 if plain.problems or result.problems
                 else ""
             ),

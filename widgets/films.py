@@ -74,7 +74,7 @@ def training(snapshots: np.ndarray, truth: np.ndarray) -> Film:
     captions = [f"After {CHUNK * count:,} steps." for count in range(1, len(snapshots) + 1)]
     shot = Shot("", layers, captions, _square(2.7), seconds=6)
     # A reader who has just watched the training wants its outcome. An export plays it back.
-    panels = ["The flow's draws", "Draws of the picture"]
+    panels = ["The flow's draws", "Exact draws"]
     return Film([shot], PLANE, panels=panels, at_end=not exporting())
 
 

@@ -16,6 +16,7 @@ import types
 from collections.abc import Mapping
 
 import marimo as mo
+from marimo import _output
 from marimo._ast.cell import CellImpl
 from marimo._messaging.context import EXECUTION_CTX
 from marimo._plugins.ui._core.ui_element import UIElement
@@ -72,6 +73,7 @@ class Scheduler(DefaultExecutor):
         assert isinstance(context, KernelRuntimeContext)
         executor = vars(context._kernel._executor)  # the run that is under way holds it already
         if "execute_cell_async" not in executor:
+            _stand_in_for_the_plotting_backend()
             executor["execute_cell_async"] = Scheduler(context).execute_cell_async
         return executor["execute_cell_async"].__self__
 
@@ -253,7 +255,7 @@ class Scheduler(DefaultExecutor):
             job.stop()
 
     def _report(self) -> None:
-        """Tell the page which cells are out of date."""
+        """At the end of a run, tell the page which cells are out of date."""
         self._divert_console()
         if self.page is not None:
             running = {own for own, job in self.jobs.items() if not job.is_superseded}
@@ -275,6 +277,15 @@ def script_of(
         name: variables[name] for name in sorted((read & variables.keys()) - made - controls.keys())
     }
     return listing.script([cell.code for cell in visible], controls, given)
+
+
+def _stand_in_for_the_plotting_backend() -> None:
+    """Let Matplotlib be imported in a thread while the kernel runs other cells.
+
+    Once that import has begun, marimo calls its own backend after every cell, and abandons the
+    run if the backend is only half imported. The real one replaces this if a cell uses pyplot.
+    """
+    vars(_output).setdefault("mpl", types.SimpleNamespace(close_figures=lambda: None))
 
 
 def _can_collect(job: Job, cell: CellImpl, inputs: Mapping[str, object]) -> bool:

@@ -144,6 +144,10 @@ def edit_and_run(page, marker, code):
     page.locator(".cm-content", has_text=marker).first.click()
     page.keyboard.press("Control+a")
     page.keyboard.insert_text(code)
+    run_all(page)
+
+
+def run_all(page):
     runs = []
     page.on("request", lambda request: "/runs" in request.url and runs.append(request))
     for _ in range(30):  # marimo ignores the button until its kernel is up
@@ -198,3 +202,21 @@ warnings.warn("a warning's" + " words")"""
         cell = page.locator(".marimo-cell", has_text="import pprint")
         for words in ("own words", "a library's words", "a warning's words"):
             expect(cell.get_by_test_id("console-output-area")).to_contain_text(words)
+
+
+def test_a_lesson_runs_to_its_end_in_the_editor_though_run_is_pressed_again(
+    browser, ordinary_folder
+):
+    gallery.copy(ordinary_folder)
+    settings = "?steps=5000&own_steps=200&depth=2&width=32&batch=256"
+    with (
+        serve("marimo", "edit", ordinary_folder / "checkerboard.py") as running,
+        visit(browser, running + settings) as page,
+    ):
+        run_all(page)
+        expect(page.get_by_text("Flow matching: ").first).to_be_visible()
+        page.get_by_test_id("run-button").last.click(force=True)
+        last = page.locator(".paragraph", has_text="They differ by at most")
+        expect(last).to_be_visible()
+        expect(page.locator("body")).to_have_attribute("data-flowlib", "done")
+        assert opacity(last) == 1
