@@ -40,8 +40,9 @@ def _():
 def _(Path, length, lessons, np, os, time):
     # A stand-in for a fit, which leaves a mark on disk at each step.
     done = np.zeros(length.value).size
+    _name = f"{length.value}-{time.time_ns()}"
     for _step in range(length.value):
-        Path(os.environ["MARKS"], str(length.value)).write_text(str(time.time()))
+        Path(os.environ["MARKS"], _name).write_text(str(time.time()))
         lessons.watch(_step, np.random.default_rng(_step).normal(size=(50, 2)))
         time.sleep(0.05)
     return (done,)

@@ -41,6 +41,11 @@ def start(page, length):
     expect(page.get_by_text(re.compile(r"Draws after \d\d steps"))).to_be_visible()
 
 
+def newest(marks, length):
+    """The mark of the last run of this length. One of an earlier test's page may still be live."""
+    return max(marks.glob(f"{length}-*"))
+
+
 def assert_stops(page, mark):
     """The work leaves its mark twenty times a second, so a second with none means it has ended."""
     for _ in range(30):
@@ -57,11 +62,11 @@ def test_a_second_change_during_a_fit_stops_it_and_the_old_output_stays_dimmed(p
     assert opacity(old) < 0.5 and opacity(page.get_by_text("The other is")) == 1
     menu(page, "Length").select_option("9001")
     expect(page.locator(".flowlib-code", has_text="range(9001)")).to_be_visible()
-    assert_stops(page, marks / "9000")
+    assert_stops(page, newest(marks, 9000))
     assert opacity(old) < 0.5
     menu(page, "Length").select_option("2")
     expect(page.get_by_text("Took 2 steps")).to_be_visible()
-    assert_stops(page, marks / "9001")
+    assert_stops(page, newest(marks, 9001))
     assert opacity(page.get_by_text("Took 2 steps")) == 1
 
 
@@ -97,7 +102,7 @@ def test_leaving_the_page_stops_its_work(page, marks, way):
     start(page, "9000")
     another = page.context.new_page()
     page.close() if way == "closing" else page.goto("about:blank")
-    assert_stops(another, marks / "9000")
+    assert_stops(another, newest(marks, 9000))
 
 
 def test_a_reload_in_mid_run_shows_progress(page):
@@ -109,11 +114,11 @@ def test_a_reload_in_mid_run_shows_progress(page):
 def test_the_reader_can_stop_the_work_and_run_it_again(page, marks):
     start(page, "9000")
     page.get_by_role("button", name="Stop").click()
-    assert_stops(page, marks / "9000")
-    stopped_at = (marks / "9000").read_text()
+    assert_stops(page, newest(marks, 9000))
+    stopped_at = newest(marks, 9000).read_text()
     page.get_by_role("button", name="Run again").click()
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
-    assert (marks / "9000").read_text() != stopped_at
+    assert newest(marks, 9000).read_text() != stopped_at
 
 
 def test_after_an_error_no_old_output_stands_and_the_next_choice_runs(page):
