@@ -113,7 +113,7 @@ def strokes(browser: Browser) -> dict[str, float]:
 
 
 def changes(browser: Browser) -> dict[str, float]:
-    """On the checkerboard, the seconds from a change to dimming, and from leaving to rest."""
+    """On the checkerboard, the seconds from a change to dimming, and until its work has stopped."""
     with afresh(browser, "checkerboard") as page:
         menu = page.locator("marimo-dropdown", has_text="Seed").locator("select")
         batch = page.locator("marimo-dropdown", has_text="Batch").locator("select")
@@ -122,6 +122,10 @@ def changes(browser: Browser) -> dict[str, float]:
             for words in ("The flow puts", "The loss went from")
         )
         idle = page.evaluate(CHANGE, [batch.element_handle(), first])
+        page.get_by_text("Draws after").first.wait_for()
+        batch.select_option("512")  # whose cells are in the cache, so only the old fit is at work
+        changed_back = _seconds_until_the_server_rests()
+        batch.select_option("256")
         page.locator(".flowlib-monitor").wait_for()
         busy = page.evaluate(CHANGE, [menu.element_handle(), second])
         page.get_by_text("Draws after").first.wait_for()
@@ -130,6 +134,7 @@ def changes(browser: Browser) -> dict[str, float]:
     return {
         "dimming, when idle": idle,
         "dimming, during a fit": busy,
+        "work stopping, on a change": changed_back,
         "work stopping, on leaving": rest,
     }
 

@@ -2,7 +2,7 @@
 
 import { html, ticks } from "./dom.js";
 
-const MARGIN = { left: 50, bottom: 40, top: 4, right: 10 };
+const MARGIN = { left: 44, bottom: 42, top: 10, right: 8 }; // equal sums, so the plot is square
 
 export class Screen {
   constructor(title) {
