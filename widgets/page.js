@@ -19,16 +19,6 @@ function dimmer() {
   };
 }
 
-/**
- * Send a message from a page that is closing. The browser drops such a request unless it has the
- * option `keepalive`, and marimo passes no options on. So for the page's last moment, every object
- * of options inherits that one.
- */
-function sendLast(model, message) {
-  Object.defineProperty(Object.prototype, "keepalive", { value: true, writable: true, configurable: true });
-  model.send(message);
-}
-
 export default {
   render({ model }) {
     const style = document.head.appendChild(document.createElement("style"));
@@ -50,7 +40,6 @@ export default {
       const steps = JSON.parse(element.dataset.steps ?? "[]"); // a slider reports a position
       if (name) remember(decodeURIComponent(name), steps.length ? String(steps[value]) : value);
     });
-    listen(window, "pagehide", () => sendLast(model, "left"));
     // A page that Back brings out of the browser's memory has lost its session.
     listen(window, "pageshow", ({ persisted }) => persisted && location.reload());
 
@@ -65,8 +54,11 @@ export default {
     };
     const changes = { _chosen_here: choose, _heard: stale.clear, waiting: report };
     for (const [name, call] of Object.entries(changes)) (model.on(`change:${name}`, call), call());
+    const answer = () => model.send("here"); // not on a timer, which a hidden tab would slow down
+    model.on("msg:custom", answer);
     return () => {
       listening.abort();
+      model.off("msg:custom", answer);
       for (const [name, call] of Object.entries(changes)) model.off(`change:${name}`, call);
       stale.close();
       waiting.close();

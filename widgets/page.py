@@ -1,7 +1,7 @@
-"""The part of a lesson that lives in the browser: its address, its dimming, and its leaving."""
+"""The part of a lesson that lives in the browser: its address, its dimming, and its presence."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import marimo as mo
 import traitlets
@@ -10,12 +10,14 @@ from flowlib.widgets.host import HERE, Widget, weakly
 
 Choice = str | list[str]  # a control's choice, by its label or labels
 
+SILENCE = 4  # questions in a row with no answer, after which the reader is taken to have left
+
 # Each session has query parameters of its own, by which its page is found.
 _pages: weakref.WeakKeyDictionary[object, "Page"] = weakref.WeakKeyDictionary()
 
 
 class Page(Widget):
-    """A widget with nothing to show. The method `left` is called when the reader leaves."""
+    """A widget with nothing to show."""
 
     _modules = ("page",)
     waiting: traitlets.List[str] = traitlets.List().tag(sync=True)
@@ -25,11 +27,12 @@ class Page(Widget):
     _heard = traitlets.Int().tag(sync=True)
     _chosen_here = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, left: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.choices: dict[str, Choice] = {}
         """What has been chosen since the page was opened, by the name in the address."""
-        self.on_msg(weakly(left))
+        self._unanswered = 0
+        self.on_msg(weakly(self._answered))
         _pages[mo.query_params()] = self
 
     @staticmethod
@@ -44,6 +47,20 @@ class Page(Widget):
     def acknowledge(self) -> None:
         """Say that a change has been dealt with, so that only the `waiting` stay dimmed."""
         self._heard += 1
+
+    def is_still_open(self) -> bool:
+        """Ask the browser whether it is there. False if it has ignored the last few questions.
+
+        A page cannot be relied on to say that it is leaving: the browser may drop its last
+        message, crash, or lose its network.
+        """
+        is_answering = self._unanswered < SILENCE
+        self._unanswered += 1
+        self.send("Are you there?")
+        return is_answering
+
+    def _answered(self) -> None:
+        self._unanswered = 0
 
     def show_in_address(self, name: str, choice: Choice) -> None:
         """Put a choice that Python has made in the address."""

@@ -52,6 +52,9 @@ class Job:
         self.written: list[tuple[str, str]] = []
         """What the cell has printed or warned of: the name of the stream, and the text."""
         self.stopped = False
+        """Whether the reader has pressed Stop. The cells that need the outcome go on waiting."""
+        self.is_unwatched = False
+        """Whether the reader has left, which stops the work in the same way."""
         self.thread = mo.Thread(target=self._run, daemon=True)
         self._monitor: Monitor | None = None
         self._lock = threading.Lock()
@@ -69,12 +72,15 @@ class Job:
             self._is_left_alone = not self.has_ended
             return self.has_ended
 
+    def _is_unwanted(self) -> bool:
+        return self.stopped or self.is_unwatched or self.is_superseded
+
     def _run(self) -> None:
         try:
-            with stopping.when(lambda: self.stopped or self.is_superseded):
+            with stopping.when(self._is_unwanted):
                 self.outcome = self._compute()
         except BaseException as error:  # `mo.stop` among them
-            if self.stopped or self.is_superseded:
+            if self._is_unwanted():
                 return
             self.error = error
         with self._lock:
@@ -127,10 +133,6 @@ class Job:
                 self._show(self._monitor)
         assert self._monitor is not None
         return self._monitor
-
-    def stop(self) -> None:
-        """End the work at its next check. The cells that need its outcome go on waiting."""
-        self.stopped = True
 
     def _pressed(self) -> None:
         if self.stopped:

@@ -51,6 +51,7 @@ LISTED = (
 # These run a model on NumPyro's stack of handlers, which all threads share.
 HANDLING = "numpyro.infer", "numpyro.handlers"
 PATIENCE = 0.005  # seconds; a job that ends so soon needs no second visit
+HEARTBEAT = 1.0  # seconds between checks that somebody is still waiting for the jobs
 
 
 class Scheduler(DefaultExecutor):
@@ -59,7 +60,7 @@ class Scheduler(DefaultExecutor):
     def __init__(self, context: KernelRuntimeContext) -> None:
         self.context, self.graph = context, context.graph
         self.is_live, self.is_editor = not exporting(), mo.app_meta().mode == "edit"
-        self.shows_code = self.is_deserted = self.has_read_a_control = False
+        self.shows_code = self.has_read_a_control = False
         self.page: Page | None = None
         self.jobs: dict[CellId_t, Job] = {}
         self.owned: dict[CellId_t, CellLifecycleRegistry] = {}
@@ -80,7 +81,9 @@ class Scheduler(DefaultExecutor):
     def open_page(self, *, show_code: bool) -> Page:
         """The widget that looks after the whole page in the browser."""
         self.shows_code = show_code
-        self.page = Page(left=self._left)
+        self.page = Page()
+        if self.is_live and not self.is_editor:  # whose session and work outlive its page
+            self._check_for_reader()
         return self.page
 
     def script(self) -> bytes:
@@ -103,7 +106,7 @@ class Scheduler(DefaultExecutor):
             self.owned.pop(own).dispose(own, deletion=False)
             job = None
         unfinished = (other for other, job in self.jobs.items() if not job.is_superseded)
-        if self.is_deserted or not self.graph.ancestors(own).isdisjoint(unfinished):
+        if not self.graph.ancestors(own).isdisjoint(unfinished):
             raise self._skipped(cell, keeps_output=not self._show_code(cell, glbls))
         if job is None and not self._is_threaded(cell, glbls):
             output = await super().execute_cell_async(cell, glbls)
@@ -247,12 +250,20 @@ class Scheduler(DefaultExecutor):
             self.graph.cells[own].set_stale(True)
             self.context._kernel._execute_stale_cells_callback()
 
-    def _left(self) -> None:
-        if self.is_editor:  # whose session outlives its page, and so does its work
+    def _check_for_reader(self) -> None:
+        """Stop the jobs while the page does not answer, and start them again if it does.
+
+        The timer is the kernel's own, so time that it spends in a cell does not count as silence.
+        """
+        asyncio.get_running_loop().call_later(HEARTBEAT, self._check_for_reader)
+        if self.page is None or not self.jobs:
             return
-        self.is_deserted = True
-        for job in self.jobs.values():
-            job.stop()
+        is_open = self.page.is_still_open()
+        for own, job in self.jobs.items():
+            if not is_open:
+                job.is_unwatched = True
+            elif job.is_unwatched and not job.stopped:
+                self._run_again(own)
 
     def _report(self) -> None:
         """At the end of a run, tell the page which cells are out of date."""

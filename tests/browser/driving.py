@@ -46,6 +46,15 @@ def visit(browser, address, **options):
     assert not faults
 
 
+def run_all(page):
+    runs = []
+    page.on("request", lambda request: "/runs" in request.url and runs.append(request))
+    for _ in range(30):  # marimo ignores the button until its kernel is up
+        if not runs:
+            page.get_by_test_id("run-button").last.click()
+            page.wait_for_timeout(2000)
+
+
 def menu(page, label):
     return page.locator("marimo-dropdown").filter(has_text=label).first.locator("select")
 

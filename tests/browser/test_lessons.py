@@ -1,6 +1,7 @@
 """A lesson's page while its work is under way. The work here would go on for minutes."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.browser import serve
-from tests.browser.driving import Viewer, menu, opacity, visit
+from tests.browser.driving import Viewer, menu, opacity, run_all, visit
 
 NOTEBOOK = Path(__file__).with_name("lesson.py")
 
@@ -29,7 +30,6 @@ def address(browser, marks):
 @pytest.fixture
 def page(browser, address):
     with visit(browser, "data:text/html,the page before") as opened:
-        opened.context.unroute_all()  # Playwright would hold up the last request of a closing page
         opened.goto(address)
         expect(opened.get_by_text("Took 1 steps")).to_be_visible()
         Viewer(opened, 0).wait()
@@ -98,21 +98,22 @@ def test_back_leaves_the_page_and_forward_then_reload_keeps_the_choices(page):
 
 
 @pytest.mark.parametrize("way", ["link", "closing"])
-def test_leaving_the_page_stops_its_work_in_one_of_three_tries(page, address, marks, way):
-    """A closing page's last message is sometimes lost on a busy machine, and the work goes on."""
-    context = page.context
-    for tries_left in (2, 1, 0):
-        start(page, "9000")
-        another = context.new_page()
-        page.close() if way == "closing" else page.goto("about:blank")
-        try:
-            return assert_stops(another, newest(marks, 9000))
-        except pytest.fail.Exception:
-            if not tries_left:
-                raise
-        page = another
-        page.goto(address)
-        expect(page.get_by_text("Took 1 steps")).to_be_visible()
+def test_leaving_the_page_stops_its_work(page, marks, way):
+    start(page, "9000")
+    another = page.context.new_page()
+    page.close() if way == "closing" else page.goto("about:blank")
+    assert_stops(another, newest(marks, 9000))
+
+
+def test_work_goes_on_while_the_page_answers_and_starts_again_after_a_silence(page, marks):
+    start(page, "9000")
+    first = newest(marks, 9000)
+    expect(page.get_by_text(re.compile(r"Draws after [2-9]\d\d steps"))).to_be_visible()
+    assert newest(marks, 9000) == first
+    with page.route("**/api/**", lambda route: route.fulfill(json={"success": True})):
+        assert_stops(page, first)
+    expect(page.get_by_text(re.compile(r"Draws after \d\d steps"))).to_be_visible()
+    assert newest(marks, 9000) != first
 
 
 def test_a_reload_in_mid_run_shows_progress(page):
@@ -149,3 +150,33 @@ def test_a_drag_during_a_redraw_is_kept(page, space):
     menu(page, "Length").select_option("2")
     expect(page.locator(".old")).to_have_count(0)
     np.testing.assert_allclose(Viewer(page, 0).wait().rows()[space], dragged, atol=0.1)
+
+
+@pytest.mark.parametrize("earlier", [False, True], ids=["first run", "with an old output"])
+def test_a_cell_that_is_run_in_the_editor_during_a_fit_is_not_left_queued(
+    browser, marks, monkeypatch, tmp_path, earlier
+):
+    """marimo's page shows a cell as queued until it has seen both its run and the reply."""
+    monkeypatch.setenv("MARKS", str(marks))
+    notebook = shutil.copy(NOTEBOOK, tmp_path)
+    settings = "" if earlier else "?length=9000"
+    with serve("marimo", "edit", notebook) as running, visit(browser, running + settings) as page:
+        run_all(page)
+        if earlier:
+            expect(page.get_by_text("Took 1 steps")).to_be_visible()
+            start(page, "9000")
+        expect(page.get_by_text("Draws after")).to_be_visible()
+
+        def reply_late(route):
+            reply = route.fetch()
+            page.wait_for_timeout(2000)
+            route.fulfill(response=reply)
+
+        page.route("**/runs", reply_late)
+        cell = page.locator(".marimo-cell").nth(4)
+        cell.hover()
+        with page.expect_response("**/runs"):
+            cell.get_by_test_id("run-button").first.click()
+        menu(page, "Length").select_option("2")
+        expect(page.get_by_text("Took 2 steps")).to_be_visible()
+        expect(page.locator(".marimo-cell[data-status=queued]")).to_have_count(0, timeout=10_000)

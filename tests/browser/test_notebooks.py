@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from benchmarks.browser import IS_FINISHED, serve
 from flowlib.export import gallery
-from tests.browser.driving import Viewer, menu, opacity, visit
+from tests.browser.driving import Viewer, menu, opacity, run_all, visit
 
 CRESCENT = "/?file=crescent.py&steps=100&family=planar&families=radial"
 MINE = """def my_model(y):
@@ -145,15 +145,6 @@ def edit_and_run(page, marker, code):
     page.keyboard.press("Control+a")
     page.keyboard.insert_text(code)
     run_all(page)
-
-
-def run_all(page):
-    runs = []
-    page.on("request", lambda request: "/runs" in request.url and runs.append(request))
-    for _ in range(30):  # marimo ignores the button until its kernel is up
-        if not runs:
-            page.get_by_test_id("run-button").last.click()
-            page.wait_for_timeout(2000)
 
 
 def test_a_simulator_pasted_before_the_first_run_is_the_one_that_runs(browser, ordinary_folder):
