@@ -51,6 +51,7 @@ LISTED = (
 # These run a model on NumPyro's stack of handlers, which all threads share.
 HANDLING = "numpyro.infer", "numpyro.handlers"
 PATIENCE = 0.005  # seconds; a job that ends so soon needs no second visit
+REPLY = 0.5  # seconds that are allowed for the editor to hear that its request was accepted
 HEARTBEAT = 1.0  # seconds between checks that somebody is still waiting for the jobs
 
 
@@ -62,6 +63,7 @@ class Scheduler(DefaultExecutor):
         self.is_live, self.is_editor = not exporting(), mo.app_meta().mode == "edit"
         self.shows_code = self.has_read_a_control = False
         self.page: Page | None = None
+        self.last_run: str | None = None
         self.jobs: dict[CellId_t, Job] = {}
         self.owned: dict[CellId_t, CellLifecycleRegistry] = {}
         """The widgets and files that each job has made. A second visit would close them."""
@@ -94,6 +96,7 @@ class Scheduler(DefaultExecutor):
     async def execute_cell_async(self, cell: CellImpl, glbls: dict[str, object]) -> object:
         """marimo's visit to a cell."""
         own, inputs = cell.cell_id, self._inputs(cell, glbls)
+        is_requested = self._begins_a_requested_run()
         self.keys.pop(own, None)
         self._divert_console()
         asyncio.get_running_loop().call_soon(self._report)  # which is once this run is over
@@ -107,7 +110,8 @@ class Scheduler(DefaultExecutor):
             job = None
         unfinished = (other for other, job in self.jobs.items() if not job.is_superseded)
         if not self.graph.ancestors(own).isdisjoint(unfinished):
-            raise self._skipped(cell, keeps_output=not self._show_code(cell, glbls))
+            has_new_output = self._show_code(cell, glbls) or is_requested
+            raise self._skipped(cell, keeps_output=not has_new_output)
         if job is None and not self._is_threaded(cell, glbls):
             output = await super().execute_cell_async(cell, glbls)
             self._note_controls(cell, glbls)
@@ -115,10 +119,22 @@ class Scheduler(DefaultExecutor):
         if job is None:
             may_show_progress = self._show_code(cell, glbls) or not cell.config.hide_code
             job = self._start(cell, glbls, inputs)
-            if not job.wait(PATIENCE):
+            if not job.wait(REPLY if is_requested else PATIENCE):
                 self.jobs[own] = job
-                raise self._skipped(cell, keeps_output=not may_show_progress)
+                raise self._skipped(cell, keeps_output=not (may_show_progress or is_requested))
         return self._with_code(cell, glbls, self._collect(job, cell, glbls))
+
+    def _begins_a_requested_run(self) -> bool:
+        """Whether this is the first visit since the reader pressed Run in the editor.
+
+        marimo forgets a run once no cell's output belongs to it. If that happens before the editor
+        has had the reply to its request, it shows those cells as queued until it is reloaded. So
+        this visit never keeps an old output, and a second visit does not follow it at once.
+        """
+        visit, request = EXECUTION_CTX.get(), mo.app_meta().request
+        assert visit and visit.attempt
+        is_first, self.last_run = visit.attempt.run_id != self.last_run, visit.attempt.run_id
+        return is_first and request is not None and request.url["path"].endswith("/runs")
 
     def _start(self, cell: CellImpl, glbls: dict[str, object], inputs: dict[str, object]) -> Job:
         own, namespace = cell.cell_id, dict(glbls)  # marimo deletes the inputs if they change

@@ -177,6 +177,7 @@ def test_a_cell_that_is_run_in_the_editor_during_a_fit_is_not_left_queued(
         cell.hover()
         with page.expect_response("**/runs"):
             cell.get_by_test_id("run-button").first.click()
+        page.wait_for_timeout(1000)
         menu(page, "Length").select_option("2")
         expect(page.get_by_text("Took 2 steps")).to_be_visible()
-        expect(page.locator(".marimo-cell[data-status=queued]")).to_have_count(0, timeout=10_000)
+        expect(page.locator("[data-status=queued]")).to_have_count(0, timeout=10_000)

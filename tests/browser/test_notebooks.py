@@ -209,5 +209,5 @@ def test_a_lesson_runs_to_its_end_in_the_editor_though_run_is_pressed_again(
         page.get_by_test_id("run-button").last.click(force=True)
         last = page.locator(".paragraph", has_text="They differ by at most")
         expect(last).to_be_visible()
-        expect(page.locator("body")).to_have_attribute("data-flowlib", "done")
+        page.wait_for_function(IS_FINISHED)
         assert opacity(last) == 1
