@@ -56,6 +56,7 @@ export default {
     for (const [name, call] of Object.entries(changes)) (model.on(`change:${name}`, call), call());
     const answer = () => model.send("here"); // not on a timer, which a hidden tab would slow down
     model.on("msg:custom", answer);
+    answer();
     return () => {
       listening.abort();
       model.off("msg:custom", answer);

@@ -31,7 +31,7 @@ class Page(Widget):
         super().__init__()
         self.choices: dict[str, Choice] = {}
         """What has been chosen since the page was opened, by the name in the address."""
-        self._unanswered = 0
+        self._unanswered: int | None = None  # until the widget is shown, which it may never be
         self.on_msg(weakly(self._answered))
         _pages[mo.query_params()] = self
 
@@ -54,10 +54,11 @@ class Page(Widget):
         A page cannot be relied on to say that it is leaving: the browser may drop its last
         message, crash, or lose its network.
         """
-        is_answering = self._unanswered < SILENCE
+        if self._unanswered is None:
+            return True
         self._unanswered += 1
         self.send("Are you there?")
-        return is_answering
+        return self._unanswered <= SILENCE
 
     def _answered(self) -> None:
         self._unanswered = 0

@@ -54,7 +54,9 @@ class Job:
         self.stopped = False
         """Whether the reader has pressed Stop. The cells that need the outcome go on waiting."""
         self.is_unwatched = False
-        """Whether the reader has left, which stops the work in the same way."""
+        """Whether the reader seems to have left."""
+        self.has_given_up = False
+        """Whether the work has stopped for that reason, which it can do only at a check."""
         self.thread = mo.Thread(target=self._run, daemon=True)
         self._monitor: Monitor | None = None
         self._lock = threading.Lock()
@@ -73,7 +75,8 @@ class Job:
             return self.has_ended
 
     def _is_unwanted(self) -> bool:
-        return self.stopped or self.is_unwatched or self.is_superseded
+        self.has_given_up |= self.is_unwatched
+        return self.stopped or self.has_given_up or self.is_superseded
 
     def _run(self) -> None:
         try:
@@ -109,8 +112,8 @@ class Job:
                 stopping.check()
                 outcome = memory.Outcome(*task.execute())
             # A control may have changed while the code was reading it, and then the key is wrong.
-            with stopping.when(lambda: not task.is_current()):
-                stopping.check()
+            if not task.is_current():
+                raise stopping.Abandoned
             return outcome
 
         self.key = memory.key(task.code, task.inputs, task.origins)

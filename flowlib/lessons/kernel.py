@@ -12,6 +12,7 @@ A control that changes makes marimo queue the cells that depend on it, which sto
 import asyncio
 import functools
 import sys
+import time
 import types
 from collections.abc import Mapping
 
@@ -64,6 +65,7 @@ class Scheduler(DefaultExecutor):
         self.shows_code = self.has_read_a_control = False
         self.page: Page | None = None
         self.last_run: str | None = None
+        self.reply_due = 0.0
         self.jobs: dict[CellId_t, Job] = {}
         self.owned: dict[CellId_t, CellLifecycleRegistry] = {}
         """The widgets and files that each job has made. A second visit would close them."""
@@ -96,7 +98,7 @@ class Scheduler(DefaultExecutor):
     async def execute_cell_async(self, cell: CellImpl, glbls: dict[str, object]) -> object:
         """marimo's visit to a cell."""
         own, inputs = cell.cell_id, self._inputs(cell, glbls)
-        is_requested = self._begins_a_requested_run()
+        is_requested = await self._begins_a_requested_run()
         self.keys.pop(own, None)
         self._divert_console()
         asyncio.get_running_loop().call_soon(self._report)  # which is once this run is over
@@ -108,8 +110,7 @@ class Scheduler(DefaultExecutor):
         if job is not None and not _can_collect(job, cell, inputs):
             self.owned.pop(own).dispose(own, deletion=False)
             job = None
-        unfinished = (other for other, job in self.jobs.items() if not job.is_superseded)
-        if not self.graph.ancestors(own).isdisjoint(unfinished):
+        if not self.graph.ancestors(own).isdisjoint(self._unfinished()):
             has_new_output = self._show_code(cell, glbls) or is_requested
             raise self._skipped(cell, keeps_output=not has_new_output)
         if job is None and not self._is_threaded(cell, glbls):
@@ -124,17 +125,24 @@ class Scheduler(DefaultExecutor):
                 raise self._skipped(cell, keeps_output=not (may_show_progress or is_requested))
         return self._with_code(cell, glbls, self._collect(job, cell, glbls))
 
-    def _begins_a_requested_run(self) -> bool:
+    async def _begins_a_requested_run(self) -> bool:
         """Whether this is the first visit since the reader pressed Run in the editor.
 
         marimo forgets a run once no cell's output belongs to it. If that happens before the editor
         has had the reply to its request, it shows those cells as queued until it is reloaded. So
-        this visit never keeps an old output, and a second visit does not follow it at once.
+        this visit never keeps an old output, and the next run waits a little for that reply.
         """
         visit, request = EXECUTION_CTX.get(), mo.app_meta().request
         assert visit and visit.attempt
-        is_first, self.last_run = visit.attempt.run_id != self.last_run, visit.attempt.run_id
-        return is_first and request is not None and request.url["path"].endswith("/runs")
+        if visit.attempt.run_id == self.last_run:
+            return False
+        self.last_run = visit.attempt.run_id
+        if (early := self.reply_due - time.monotonic()) > 0:
+            await asyncio.sleep(early)
+        if request is None or not request.url["path"].endswith("/runs"):
+            return False
+        self.reply_due = time.monotonic() + REPLY
+        return True
 
     def _start(self, cell: CellImpl, glbls: dict[str, object], inputs: dict[str, object]) -> Job:
         own, namespace = cell.cell_id, dict(glbls)  # marimo deletes the inputs if they change
@@ -272,20 +280,23 @@ class Scheduler(DefaultExecutor):
         The timer is the kernel's own, so time that it spends in a cell does not count as silence.
         """
         asyncio.get_running_loop().call_later(HEARTBEAT, self._check_for_reader)
-        if self.page is None or not self.jobs:
+        if self.page is None or not (jobs := self._unfinished()):
             return
         is_open = self.page.is_still_open()
-        for own, job in self.jobs.items():
-            if not is_open:
-                job.is_unwatched = True
-            elif job.is_unwatched and not job.stopped:
+        for own, job in jobs.items():
+            job.is_unwatched = not is_open
+            if is_open and job.has_given_up and not job.stopped:
                 self._run_again(own)
+
+    def _unfinished(self) -> dict[CellId_t, Job]:
+        """The jobs whose outcomes marimo is still waiting for."""
+        return {own: job for own, job in self.jobs.items() if not job.is_superseded}
 
     def _report(self) -> None:
         """At the end of a run, tell the page which cells are out of date."""
         self._divert_console()
         if self.page is not None:
-            running = {own for own, job in self.jobs.items() if not job.is_superseded}
+            running = set(self._unfinished())
             self.page.waiting = sorted(dataflow.transitive_closure(self.graph, running))
             if self.has_read_a_control:
                 self.page.acknowledge()

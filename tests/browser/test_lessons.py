@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import serve
+from benchmarks.browser import IS_FINISHED, serve
 from tests.browser.driving import Viewer, menu, opacity, run_all, visit
 
 NOTEBOOK = Path(__file__).with_name("lesson.py")
@@ -152,32 +152,41 @@ def test_a_drag_during_a_redraw_is_kept(page, space):
     np.testing.assert_allclose(Viewer(page, 0).wait().rows()[space], dragged, atol=0.1)
 
 
-@pytest.mark.parametrize("earlier", [False, True], ids=["first run", "with an old output"])
-def test_a_cell_that_is_run_in_the_editor_during_a_fit_is_not_left_queued(
-    browser, marks, monkeypatch, tmp_path, earlier
-):
+def run_with_a_late_reply(page, index):
     """marimo's page shows a cell as queued until it has seen both its run and the reply."""
+
+    def reply_late(route):
+        reply = route.fetch()
+        page.wait_for_timeout(250)
+        route.fulfill(response=reply)
+
+    cell = page.locator(".marimo-cell").nth(index)
+    cell.hover()
+    with page.route("**/runs", reply_late), page.expect_response("**/runs"):
+        cell.get_by_test_id("run-button").first.click()
+
+
+def test_a_cell_that_is_run_in_the_editor_is_never_left_queued(
+    browser, marks, monkeypatch, tmp_path
+):
     monkeypatch.setenv("MARKS", str(marks))
-    notebook = shutil.copy(NOTEBOOK, tmp_path)
-    settings = "" if earlier else "?length=9000"
-    with serve("marimo", "edit", notebook) as running, visit(browser, running + settings) as page:
+    with (
+        serve("marimo", "edit", shutil.copy(NOTEBOOK, tmp_path)) as running,
+        visit(browser, running + "?length=9000") as page,
+    ):
+
+        def assert_finishes(length):
+            menu(page, "Length").select_option(length)
+            expect(page.get_by_text(f"Took {length} steps")).to_be_visible()
+            page.wait_for_function(IS_FINISHED)
+            expect(page.locator("[data-status=queued]")).to_have_count(0)
+
         run_all(page)
-        if earlier:
-            expect(page.get_by_text("Took 1 steps")).to_be_visible()
-            start(page, "9000")
         expect(page.get_by_text("Draws after")).to_be_visible()
-
-        def reply_late(route):
-            reply = route.fetch()
-            page.wait_for_timeout(2000)
-            route.fulfill(response=reply)
-
-        page.route("**/runs", reply_late)
-        cell = page.locator(".marimo-cell").nth(4)
-        cell.hover()
-        with page.expect_response("**/runs"):
-            cell.get_by_test_id("run-button").first.click()
-        page.wait_for_timeout(1000)
-        menu(page, "Length").select_option("2")
-        expect(page.get_by_text("Took 2 steps")).to_be_visible()
-        expect(page.locator("[data-status=queued]")).to_have_count(0, timeout=10_000)
+        run_with_a_late_reply(page, 4)  # which waits for the fit, and has no output yet
+        assert_finishes("2")
+        start(page, "9000")
+        run_with_a_late_reply(page, 4)  # and now has an old one
+        assert_finishes("1")
+        run_with_a_late_reply(page, 3)  # a threaded cell that ends before the reply
+        assert_finishes("2")

@@ -206,7 +206,8 @@ def test_a_lesson_runs_to_its_end_in_the_editor_though_run_is_pressed_again(
     ):
         run_all(page)
         expect(page.get_by_text("Flow matching: ").first).to_be_visible()
-        page.get_by_test_id("run-button").last.click(force=True)
+        with page.expect_request("**/runs"):
+            page.get_by_test_id("run-button").last.click(force=True)
         last = page.locator(".paragraph", has_text="They differ by at most")
         expect(last).to_be_visible()
         page.wait_for_function(IS_FINISHED)
