@@ -6,19 +6,19 @@ from flowlib.runtime import lazy
 
 if TYPE_CHECKING:
     from flowlib import flows, targets
-    from flowlib.fitting.guide import AutoFlow
     from flowlib.fitting.likelihood import fit_max_likelihood
     from flowlib.fitting.loop import Fit, TrainingDiverged
     from flowlib.fitting.matching import fit_flow_matching
     from flowlib.fitting.variational import fit_variational
     from flowlib.inference.driver import infer
     from flowlib.models.errors import ModelError
+    from flowlib.models.guide import AutoFlow
+    from flowlib.models.prior import prior_predictive
     from flowlib.models.sites import model_lock
     from flowlib.results.problems import Problem
     from flowlib.results.result import Result
     from flowlib.sampling.hamiltonian import neutra, nuts
     from flowlib.sampling.importance import importance_sample
-    from flowlib.sampling.prior import prior_predictive
     from flowlib.saving import load, save
     from flowlib.simulation import calibrate, fit_posterior, fit_sequential
     from flowlib.storage.format import FileFormatError
@@ -53,7 +53,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "fitting.guide": ["AutoFlow"],
+    "models.guide": ["AutoFlow"],
     "fitting.likelihood": ["fit_max_likelihood"],
     "fitting.loop": ["Fit", "TrainingDiverged"],
     "fitting.matching": ["fit_flow_matching"],
@@ -65,7 +65,7 @@ _HOMES = {
     "results.result": ["Result"],
     "sampling.hamiltonian": ["neutra", "nuts"],
     "sampling.importance": ["importance_sample"],
-    "sampling.prior": ["prior_predictive"],
+    "models.prior": ["prior_predictive"],
     "saving": ["load", "save"],
     "simulation": ["calibrate", "fit_posterior", "fit_sequential"],
     "storage.format": ["FileFormatError"],

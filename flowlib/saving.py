@@ -1,7 +1,7 @@
 """`save` and `load`, for flows, results and simulations."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -13,15 +13,14 @@ from flowlib.flows.parts import Part, parts_of
 from flowlib.results import format_2, stored
 from flowlib.results.result import Result
 from flowlib.runtime import checks
-from flowlib.simulation import runs
-from flowlib.simulation.sequential import SequentialFit
 from flowlib.storage import format as files
 from flowlib.targets.base import Target
 
+if TYPE_CHECKING:
+    from flowlib.simulation import SequentialFit, Simulations
 
-def save(
-    path: str | os.PathLike[str], flow: Part | Result | SequentialFit | runs.Simulations
-) -> None:
+
+def save(path: str | os.PathLike[str], flow: "Part | Result | SequentialFit | Simulations") -> None:
     """Write one file. A crash part-way leaves whatever was there before.
 
     Args:
@@ -32,15 +31,8 @@ def save(
     if isinstance(flow, Result):
         tree = stored.to_tree(flow) | {"signature": flow.without_target().signature}
         return files.save_tree(path, tree, "result")
-    if isinstance(flow, SequentialFit):
-        return files.save_tree(path, flow.to_tree(), "sequential")
-    if isinstance(flow, runs.Simulations):
-        return files.save_tree(path, flow._asdict(), "simulations")
     if not isinstance(flow, Part):
-        raise TypeError(
-            f"flow must be a flow, a result or a sequential fit; got a {type(flow).__name__}. Pass "
-            "the path first; and of a Fit, pass its .flow."
-        )
+        return _save_simulations(path, flow)
     if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(flow) if eqx.is_array(leaf)):
         raise ValueError("flow holds NaN, so it could not be loaded. Fit it again.")
     _check_runs(flow)
@@ -66,6 +58,8 @@ def load(
         target: The model of a result, which it needs to `extend` or `predict`. Another model, or
             other data, is refused.
     """
+    from flowlib.simulation import runs  # which also defines the classes of a conditional flow
+
     contents = files.load_tree(path, tuple(files.LABELS), format_2.CLASSES)
     if contents.label == "tree" and (simulations := runs.in_format_2(contents.tree)):
         contents = files.Contents("simulations", simulations._asdict(), contents.format)
@@ -86,6 +80,20 @@ def load(
             )
         return found.with_embedding(embedding)
     return found if target is None else found.with_target(target)
+
+
+def _save_simulations(path: str | os.PathLike[str], given: object) -> None:
+    from flowlib.simulation import SequentialFit, Simulations  # which no flow or result needs
+
+    if isinstance(given, SequentialFit):
+        files.save_tree(path, given.to_tree(), "sequential")
+    elif isinstance(given, Simulations):
+        files.save_tree(path, given._asdict(), "simulations")
+    else:
+        raise TypeError(
+            f"flow must be a flow, a result or a sequential fit; got a {type(given).__name__}. "
+            "Pass the path first; and of a Fit, pass its .flow."
+        )
 
 
 def _with_field(path: str | os.PathLike[str], tree: Any, module: Module | None) -> Any:
@@ -109,11 +117,13 @@ def _with_field(path: str | os.PathLike[str], tree: Any, module: Module | None) 
 
 
 def _from_contents(contents: files.Contents) -> Any:
+    from flowlib.simulation import SequentialFit, Simulations
+
     label, tree, version = contents
     if label == "result":
         return stored.from_tree(format_2.to_format_3(tree) if version == 2 else tree)
     if label == "simulations":
-        return runs.Simulations(tree["theta"], tree["x"])
+        return Simulations(tree["theta"], tree["x"])
     if label == "sequential":
         _check_runs(tree["flow"])
         return SequentialFit.from_tree(tree)

@@ -5,6 +5,7 @@ Every share is of all the draws: one that is outside the board, or not finite, c
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from flowlib.flows.base import Flow, check_flow, in_own_precision, normal_log_prob
 from flowlib.results.result import Result
 from flowlib.results.statistics import mean_ess
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks
 from flowlib.targets.base import Target, check_target
 from flowlib.targets.examples import FILLED
 
@@ -112,10 +113,10 @@ def chance_of_gap(first: ArrayLike, second: ArrayLike) -> float:
 
 def kl_divergence(key: Array, target: Target, flow: Flow, *, n: int = 8192) -> Estimate:
     """KL(flow ‖ target) itself, and not a bound: the target's normaliser must be known."""
-    if check_target(target).log_normalizer is None:
+    if (log_normalizer := check_target(target).log_normalizer) is None:
         raise ValueError("target has no log_normalizer, so only its ELBO is known. Give one.")
     gap, _ = negative_elbo(key, target, flow, n=n)
-    return Estimate(gap.value + float(target.log_normalizer), gap.error)
+    return Estimate(gap.value + float(log_normalizer), gap.error)
 
 
 def negative_elbo(
@@ -125,7 +126,7 @@ def negative_elbo(
     dim = check_flow(flow, check_target(target).dim).dim
     shape = checks.draws("n", n, dim, least=2), dim
     z = checks.generator(key).standard_normal(shape, np.float32)
-    x, log_det = compute.to_host(flow.forward_and_log_det(z))
+    x, log_det = jax.device_get(flow.forward_and_log_det(z))
     if np.isfinite(x).all():
         log_density = in_own_precision(flow, x, lambda: target.log_density(x))
         gaps = normal_log_prob(z) - log_det - np.asarray(log_density)

@@ -8,14 +8,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 # A module may import from its own layer and from those above it in this list.
-LAYERS = [
+CORE = [
     ["runtime"],
     ["flows"],
-    ["models", "storage"],
+    ["storage"],
     ["targets"],
     ["results"],
     ["sampling", "scores"],
     ["fitting"],
+]
+LAYERS = [
+    *CORE,
+    ["models"],
     ["inference", "simulation", "trials"],
     ["saving", "cache", "plots", "widgets"],
     ["export", "lessons"],
@@ -33,14 +37,34 @@ def imported(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_one_way():
+def test_imports_point_one_way_but_for_the_door_to_models():
     wrong = []
     for path in SOURCES:
         parts = path.relative_to(ROOT).with_suffix("").parts
         own = LEVEL[parts[parts[0] == "flowlib"]]
         ours = [name for name in imported(path) if name.startswith("flowlib.")]
-        wrong += [(path.name, name) for name in ours if LEVEL[name.split(".")[1]] > own]
-    assert wrong == []
+        wrong += [(parts, name) for name in ours if LEVEL[name.split(".")[1]] > own]
+    doors = {(parts, name.rpartition(".")[0]) for parts, name in wrong}
+    assert doors == {(("flowlib", "targets", "base"), "flowlib.models.interface")}
+
+
+def test_the_core_runs_with_none_of_the_layers_above_it(tmp_path):
+    script = """
+import sys, jax, numpy as np, flowlib
+from jax.scipy.stats import multivariate_normal
+
+key, quiet, covariance = jax.random.key(0), {"progress_bar": False}, np.eye(2) + 1
+target = flowlib.Target(lambda x: multivariate_normal.logpdf(x, np.ones(2), covariance), 2)
+flow = flowlib.fit_variational(key, target, num_steps=10, **quiet).flow
+result = flowlib.neutra(key, target, flow, num_warmup=20, num_samples=20, **quiet)
+str(result)
+flowlib.save("result", result)
+flowlib.save("flow", flow)
+above = ("flowlib.models", "flowlib.inference", "flowlib.simulation")
+print(*(name for name in sys.modules if name.startswith(above)))
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path)
+    assert loaded.split() == []
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -14,7 +14,8 @@ from jax import Array
 
 from flowlib import flows
 from flowlib.flows.base import Flow, forward_point, inverse_point
-from flowlib.runtime import compute
+from flowlib.runtime import batching
+from flowlib.runtime.compiling import compiled
 from flowlib.targets.base import Target
 from flowlib.targets.density import Density
 
@@ -51,7 +52,7 @@ class Probe:
     def read(self, z: np.ndarray, axes: list[int]) -> Reading:
         """Everything about one point z, for the coordinates `axes` of x."""
         with jax.enable_x64(True):
-            return compute.to_host(_read(self._density, self._flow, z, np.array(axes)))
+            return jax.device_get(_read(self._density, self._flow, z, np.array(axes)))
 
     def read_rows(self, z: np.ndarray, axes: list[int]) -> Reading:
         """The same for each row, but for the path."""
@@ -60,7 +61,7 @@ class Probe:
     def score(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """log p̃ and its gradient at one point x."""
         with jax.enable_x64(True):
-            return compute.to_host(_score(self._density, x))
+            return jax.device_get(_score(self._density, x))
 
     def invert(self, x: np.ndarray) -> np.ndarray:
         """Φ⁻¹ of one point."""
@@ -88,7 +89,9 @@ class Probe:
 
 def _rows(function: Callable[..., Any], shared: Any, rows: np.ndarray) -> Any:
     with jax.enable_x64(True):
-        return compute.to_host(compute.map_rows(function, shared, rows, block=BLOCK, whole=True))
+        return jax.device_get(
+            batching.map_points(function, shared, rows, block=BLOCK, always_full=True)
+        )
 
 
 def _forward(shared: tuple[Density, Flow], z: Array) -> tuple[Array, ...]:
@@ -115,11 +118,11 @@ def _forces(shared: tuple[Density, Flow, Array], z: Array) -> Reading:
     return Reading(x, log_density, log_det, score, back[0], back[1], back[2:], None)
 
 
-@compute.compiled
+@compiled
 def _read(density: Density, flow: Flow, z: Array, axes: Array) -> Reading:
     path = _path(flow, z)[:, axes] if flows.is_continuous(flow) else None
     return _forces((density, flow, axes), z)._replace(path=path)
 
 
-_score = compute.compiled(jax.value_and_grad(Density.__call__, argnums=1))
-_invert_one = compute.compiled(_invert)
+_score = compiled(jax.value_and_grad(Density.__call__, argnums=1))
+_invert_one = compiled(_invert)

@@ -21,12 +21,13 @@ from flowlib.cache.values import record_fields
 from flowlib.fitting.sweep import starting_flows, sweep
 from flowlib.inference.driver import infer
 from flowlib.models.program import Program
+from flowlib.models.targets import posterior_of
 from flowlib.results.result import Result
 from flowlib.runtime import precision
 from flowlib.simulation.truncation import Prior
 from flowlib.storage import identity
 from flowlib.targets.base import Target
-from flowlib.targets.density import Density
+from flowlib.targets.traced import Code, Traced
 from flowlib.trials import trial
 
 DEPENDENCIES = (
@@ -74,7 +75,7 @@ class _Digest:
     def __init__(self, value: object) -> None:
         self._hash = hashlib.sha256()
         self._note(CODE, sys.version, *map(_version, DEPENDENCIES))
-        self._note(precision.is_wide(), jax.default_backend(), jax.device_count())
+        self._note(precision.is_float64(), jax.default_backend(), jax.device_count())
         self._add(value)
         self.text = self._hash.hexdigest()
 
@@ -105,8 +106,10 @@ class _Digest:
             return list(value.items())
         elif kind is Target:
             return _target_parts(value)
-        elif kind is Density and value.programs is not None:  # a user's function is its trace
-            return [value.programs, jax.tree.leaves(value.args), value.max_turns]
+        elif kind is Traced:  # a user's function counts as its traces
+            return [value.float32, value.float64, jax.tree.leaves(value.args)]
+        elif kind is Code and not value.unique:
+            return [value.digest]
         elif isinstance(value, Distribution):
             return _prior_parts(value)
         elif kind is Program and not value.code.opaque:
@@ -124,7 +127,7 @@ class _Digest:
 
 def _target_parts(target: Target) -> list[Any]:
     described = [target.name, target.dim, target.log_normalizer]
-    if (posterior := target.posterior) is not None:
+    if (posterior := posterior_of(target)) is not None:
         model = posterior.model
         return [
             *described,

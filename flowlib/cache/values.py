@@ -22,8 +22,8 @@ def encode(node: Any) -> Any:
     if isinstance(node, Part):
         return jax.tree.map(np.asarray, node)
     if isinstance(node, Result):
-        charts = {} if node.target.posterior is None else node.target.posterior.charts
-        return {"result": (stored.to_tree(node), charts)}
+        coordinates = {} if node.target.posterior is None else node.target.posterior.coordinates()
+        return {"result": (stored.to_tree(node), coordinates)}
     if type(node) in (tuple, list):
         return type(node)(map(encode, node))
     if type(node) is dict:
@@ -39,10 +39,10 @@ def decode(node: Any, target: Target | None) -> Any:
     match node:
         case tuple() | list():
             return type(node)(decode(item, target) for item in node)
-        case {"result": (tree, charts)}:
+        case {"result": (tree, coordinates)}:
             if target is None:
                 raise ValueError("the entry holds a result, and there is no target for it")
-            return stored.from_tree(tree).holding(target.in_charts(charts))
+            return stored.from_tree(tree).holding(target.in_coordinates(coordinates))
         case {"dict": items}:
             return dict(decode(items, target))
         case {"record": [module, name, fields]}:

@@ -8,7 +8,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from flowlib.flows.base import Flow, check_flow
-from flowlib.runtime import checks, compute, tables
+from flowlib.runtime import checks, devices, tables
 
 
 class Rows(NamedTuple):
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
     def batch(self, key: Array, batch_size: int) -> Any:
         """Rows drawn with replacement, spread over the devices."""
         indices = jax.random.bits(key, (batch_size,), np.uint32) % self.size
-        return compute.spread(jax.tree.map(lambda array: array[indices], self.arrays))
+        return devices.shard(jax.tree.map(lambda array: array[indices], self.arrays))
 
 
 def read_draws(samples: ArrayLike, flow: Flow | None) -> tuple[np.ndarray, tuple[str, ...]]:

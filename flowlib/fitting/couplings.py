@@ -8,7 +8,7 @@ are straight too, and a few Euler steps can follow them.
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks, threads
 
 COUPLINGS = "independent", "optimal"
 TRANSPORT_BATCH = 256  # points that are matched with each other; the cost grows as its cube
@@ -39,7 +39,7 @@ def optimal_pairs(
         _, partners = linear_sum_assignment(chosen[batch] @ noise[batch].T, maximize=True)
         return noise[batch][partners]
 
-    return np.concatenate(chosen), np.concatenate(compute.parallel(matched, range(batches)))
+    return np.concatenate(chosen), np.concatenate(threads.parallel(matched, range(batches)))
 
 
 def check_noise(noise: ArrayLike, draws: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from flowlib.flows import Affine, Bounds, Chain, Flow, spline
 from flowlib.flows.base import check_flow, log_prob_point
 from flowlib.flows.mixture import Mixture
 from flowlib.flows.units import Warp, standardise
-from flowlib.runtime import checks
+from flowlib.runtime import batching, checks
 
 
 def fit_max_likelihood(
@@ -132,7 +132,8 @@ class _Likelihood:
 
     def __call__(self, flow: Flow, rows: Rows, key: Array) -> Array:
         batch, weights = rows.batch(key, self.batch_size)
-        return -jnp.average(jax.vmap(log_prob_point, (None, 0))(flow, batch), weights=weights)
+        log_probs = batching.vmap(lambda x: log_prob_point(flow, x), batch)
+        return -jnp.average(log_probs, weights=weights)
 
 
 def _resampled(rng: np.random.Generator, draws: np.ndarray, shares: np.ndarray) -> Any:

@@ -14,7 +14,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from flowlib.flows.parts import trainable_mask
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks, devices
+from flowlib.runtime.compiling import compiled
+from flowlib.runtime.pacing import Pace
 from flowlib.runtime.progress import progress
 from flowlib.storage.checkpoints import Checkpoint
 
@@ -123,7 +125,7 @@ def train(
     if not jax.tree.leaves(params):
         raise ValueError("flow has no trainable parameters. Pass one such as flows.iaf(key, dim).")
     fixed, stages = jax.device_put((rest, list(stages)))
-    decay, pace = np.float32(weight_decay), compute.Pace(CHUNK)
+    decay, pace = np.float32(weight_decay), Pace(CHUNK)
 
     def score(params: Any) -> list[float]:
         found = [] if validate is None else [validate(eqx.combine(params, fixed))]
@@ -134,7 +136,7 @@ def train(
     if checkpoint is not None:
         settings = jax.tree.leaves(params), jax.random.key_data(key), rates, patience, decay
         checkpoint = checkpoint.of(settings)
-        run = checkpoint.resume(run)
+        run = _resumed(checkpoint, run)
     with progress(title, num_steps, progress_bar) as advance:
         advance(len(run.losses), "")
         while (step := len(run.losses)) < len(run.rates):
@@ -153,12 +155,12 @@ def train(
             scores = np.append(run.scores, score(state.params))
             run = _review(run._replace(state=state, losses=losses, scores=scores), patience)
             if checkpoint is not None:
-                checkpoint.write(run)
+                checkpoint.write(jax.tree.leaves(run))
             advance(size, f"loss {np.nanmean(losses[-CHUNK:]):.4g}")
             if callback is not None:
-                so_far = eqx.combine(compute.to_host(run.state.params), rest)
+                so_far = eqx.combine(jax.device_get(run.state.params), rest)
                 callback(len(run.losses), as_flow(so_far))
-    fitted = eqx.combine(compute.to_host(run.best), rest)
+    fitted = eqx.combine(jax.device_get(run.best), rest)
     return Fit(fitted, run.losses, run.scores[1:] if validate else None, starts)
 
 
@@ -173,6 +175,15 @@ def batch(name: str, size: Any, model: Any) -> int:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(model)]
     units = sum(math.prod(shape[:-2]) * shape[-1] for shape in shapes if shape)
     return checks.draws(name, size, max(4096, units))
+
+
+def _resumed(checkpoint: Checkpoint, start: _Run) -> _Run:
+    """The run as it was last written, or `start` if there is no file yet."""
+    leaves, structure = jax.tree.flatten(start)
+    saved = checkpoint.read() or leaves
+    if len(saved) != len(leaves):
+        raise checkpoint.refusal()
+    return jax.tree.unflatten(structure, saved)
 
 
 def _review(run: _Run, patience: int) -> _Run:
@@ -250,8 +261,8 @@ def _chunk(
         params = jax.tree.map_with_path(move, old.params, direction)
         return State(params, moments), losses.at[index].set(jnp.where(usable, value, jnp.nan))
 
-    return compute.gather(jax.lax.fori_loop(0, size, update, (state, jnp.zeros(CHUNK))))
+    return devices.gather(jax.lax.fori_loop(0, size, update, (state, jnp.zeros(CHUNK))))
 
 
-_start = compute.compiled(_initial, static=1)
-_run = compute.compiled(_chunk, static=2)
+_start = compiled(_initial, num_static=1)
+_run = compiled(_chunk, num_static=2)

@@ -10,7 +10,7 @@ from flowlib import scores
 from flowlib.fitting.loop import Fit, TrainingDiverged
 from flowlib.fitting.variational import fit_variational
 from flowlib.flows import Flow
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks, threads
 from flowlib.runtime.progress import progress
 from flowlib.targets.base import Target, check_target
 
@@ -64,7 +64,7 @@ def sweep(
 
     jobs = list(starts)
     with progress("Variational fits", len(jobs), progress_bar and bool(jobs)) as advance:
-        found = compute.parallel(run, jobs, done=lambda: advance(1, f"{len(seeds)} seeds each"))
+        found = threads.parallel(run, jobs, done=lambda: advance(1, f"{len(seeds)} seeds each"))
     runs = dict(zip(jobs, found, strict=True))
     return {setting: [runs[seed, setting] for seed in seeds] for setting in settings}
 

@@ -11,9 +11,9 @@ from jax import Array
 from flowlib.fitting import loop
 from flowlib.flows import Affine, Chain, Flow, iaf
 from flowlib.flows.base import check_flow, normal_log_prob
-from flowlib.models import mistakes
-from flowlib.runtime import checks, compute
-from flowlib.targets.base import Target, check_target, pull
+from flowlib.runtime import batching, checks, devices
+from flowlib.runtime.compiling import compiled
+from flowlib.targets.base import Target, check_target, pulled_back
 from flowlib.targets.density import Density
 
 LBFGS = {"maxiter": 500, "maxfun": 1000, "maxls": 50, "ftol": 1e-14, "gtol": 1e-9}
@@ -63,7 +63,7 @@ def fit_variational(
             progress_bar=progress_bar,
         )
     except loop.TrainingDiverged as error:
-        if target.posterior is not None and (cause := mistakes.why_not_finite(target.posterior)):
+        if cause := target.why_not_finite():
             raise loop.TrainingDiverged(f"Training diverged. {cause}") from error
         raise
     return dataclasses.replace(fit, flow=fit.flow.after_training(rng))
@@ -80,7 +80,7 @@ def _units(rng: np.random.Generator, target: Target) -> Affine:
     noise = rng.standard_normal((16, target.dim))
 
     def loss(params: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = compute.to_host(_gaussian_loss(target.density, params, noise))
+        value, gradient = jax.device_get(_gaussian_loss(target.density, params, noise))
         usable = np.isfinite(value) and np.isfinite(gradient).all()
         return (value, gradient) if usable else (1e300, np.zeros_like(params))
 
@@ -96,12 +96,12 @@ def _mean_field(density: Density, params: Array, noise: Array) -> tuple[Array, A
     def loss(params: Array) -> Array:
         shift, log_scale = jnp.split(params, 2)
         x = shift + jnp.exp(log_scale) * jnp.concatenate([noise, -noise])
-        return -jax.vmap(density)(x).mean() - log_scale.sum()
+        return -batching.vmap(lambda x: density(x), x).mean() - log_scale.sum()
 
     return jax.value_and_grad(loss)(params)
 
 
-_gaussian_loss = compute.compiled(_mean_field)
+_gaussian_loss = compiled(_mean_field)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,5 +109,6 @@ class _ReverseKL:
     num_particles: int
 
     def __call__(self, flow: Flow, density: Density, key: Array) -> Array:
-        z = compute.spread(jax.random.normal(key, (self.num_particles, flow.dim)))
-        return jnp.mean(normal_log_prob(z) - jax.vmap(lambda z: pull(density, flow, z)[0])(z))
+        z = devices.shard(jax.random.normal(key, (self.num_particles, flow.dim)))
+        log_pullback = batching.vmap(lambda z: pulled_back(z, density, flow), z)
+        return jnp.mean(normal_log_prob(z) - log_pullback)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from flowlib.flows.parts import Part, trainable_mask
 from flowlib.flows.roots import value_and_jacobian
-from flowlib.runtime import checks, compute, precision, tables
+from flowlib.runtime import batching, checks, precision, tables
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -139,8 +139,9 @@ class Flow(Part):
         self.require(inverse=False)
         key, n = checks.key(key), checks.draws("n", n, self.dim)
         # The noise is in the caller's precision, so a key gives the same draws inside `jit`.
-        shared = self, np.zeros((), jnp.result_type(float))
-        return in_own_precision(self, key, lambda: compute.map_keys(function, shared, key, n))
+        shared = self, key, np.zeros((), jnp.result_type(float))
+        numbers = np.arange(n, dtype=np.uint32)[:, None]
+        return in_own_precision(self, key, lambda: batching.map_points(function, shared, numbers))
 
     def _map(self, function: Any, points: ArrayLike, *, inverse: bool, width: int = 1) -> Any:
         name = "x" if inverse else "z"
@@ -151,9 +152,9 @@ class Flow(Part):
             checks.finite(name, array)
         checks.output(array.size // self.dim, width, "Pass fewer points at a time.")
         self.require(inverse=inverse)
-        block = int(np.clip(2**20 // width, 1, compute.BLOCK))
+        block = int(np.clip(2**20 // width, 1, batching.BLOCK))
         return in_own_precision(
-            self, array, lambda: compute.map_points(function, self, array, block=block)
+            self, array, lambda: batching.map_points(function, self, array, block=block)
         )
 
 
@@ -164,10 +165,10 @@ def in_own_precision(flow: Any, given: Any, call: Callable[[], Any]) -> Any:
     the units of float64 data in float64, since a spread can be too small beside its mean for less.
     """
     holds_wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(flow))
-    if precision.is_wide() or not holds_wide or compute.is_tracing((flow, given)):
+    if precision.is_float64() or not holds_wide or batching.is_tracing((flow, given)):
         return call()
     with jax.enable_x64(True):
-        return compute.to_host(call())
+        return jax.device_get(call())
 
 
 def check_flow(flow: Any, dim: int | None = None, *, of: str = "the target") -> Flow:
@@ -209,8 +210,9 @@ def log_prob_point(flow: Flow, x: Array) -> Array:
     return jnp.where(jnp.isinf(x).any(), -jnp.inf, flow.log_prob_point(x))
 
 
-def _sample_and_log_prob(shared: tuple[Flow, Array], key: Array) -> tuple[Array, Array]:
-    flow, noise = shared
+def _sample_and_log_prob(shared: tuple[Flow, Array, Array], number: Array) -> tuple[Array, Array]:
+    flow, key, noise = shared
+    key = jax.random.fold_in(key, number[0])
     return promote(flow, jnp.zeros((), float))[0].sample_point(key, noise.dtype)
 
 
@@ -223,8 +225,8 @@ def _inverse(flow: Flow, x: Array) -> Array:
     return inverse_point(flow, x)[0]
 
 
-def _sample(shared: tuple[Flow, Array], key: Array) -> Array:
-    return _sample_and_log_prob(shared, key)[0]
+def _sample(shared: tuple[Flow, Array, Array], number: Array) -> Array:
+    return _sample_and_log_prob(shared, number)[0]
 
 
 def _forward_and_jacobian(flow: Flow, z: Array) -> tuple[Array, Array]:

@@ -17,12 +17,12 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from numpy.typing import ArrayLike
 
-from flowlib.flows import roots
+from flowlib.flows import matrices, roots
 from flowlib.flows.base import Flow, in_own_precision, promote
 from flowlib.flows.modules import Module, ModuleField, is_plain_part
 from flowlib.flows.network import Network, check_hidden
 from flowlib.flows.parts import Part, added, frozen
-from flowlib.runtime import checks, compute
+from flowlib.runtime import batching, checks
 
 MAX_DIM = 64  # each step forms a dense Jacobian
 # Step counts are few, so that fits share compilations.
@@ -156,7 +156,7 @@ class ContinuousFlow(Flow):
         ).ys  # fmt: skip
 
     def after_training(self, rng: np.random.Generator) -> "ContinuousFlow":
-        probes = rng.standard_normal((2 * compute.BLOCK, self.dim)).astype(np.float32)
+        probes = rng.standard_normal((2 * batching.BLOCK, self.dim)).astype(np.float32)
         probes[: len(probes) // 4] *= 1.6  # the tails too
         coarse = np.linspace(self.times[0], self.times[-1], STEP_COUNTS[0] + 1, dtype=np.float32)
         return ContinuousFlow(self.field, coarse).refined(probes)
@@ -167,14 +167,14 @@ class ContinuousFlow(Flow):
         The worst step is halved until, for every probe from the base, each step keeps a positive
         determinant and a step backwards lands within `drift` of where it began.
         """
-        times, block = list(np.asarray(self.times)), min(len(probes), compute.BLOCK)
+        times, block = list(np.asarray(self.times)), min(len(probes), batching.BLOCK)
         states = [probes]
         faults: list[float] = []
         while True:
             for span in itertools.pairwise(times[len(faults) :]):
                 shared = self.field, np.array(span, np.float32), np.float32(drift)
-                found = compute.map_rows(_probe, shared, states[-1], block=block)
-                after, fault = compute.to_host(found)
+                found = batching.map_points(_probe, shared, states[-1], block=block)
+                after, fault = jax.device_get(found)
                 states.append(after)
                 faults.append(np.nan_to_num(fault, nan=np.inf).max())
             if max(faults) < 1 and len(faults) in STEP_COUNTS:
@@ -215,7 +215,7 @@ def trajectories(flow: Flow, z: ArrayLike, times: ArrayLike | None = None) -> Ar
     points = checks.points("z", z, flow.dim)
     checks.draws("The number of times", grid.size, points.size)
     return in_own_precision(
-        flow, (points, grid), lambda: compute.map_points(_path, (flow, grid), points, block=256)
+        flow, (points, grid), lambda: batching.map_points(_path, (flow, grid), points, block=256)
     )
 
 
@@ -256,7 +256,8 @@ def _solver() -> Any:
 def _solve(flow: ContinuousFlow, z: Array) -> tuple[Array, Array]:
     def advance(x: Array, span: Array) -> tuple[Array, Array]:
         x, jacobian = _step_and_jacobian(flow.field, span, x)
-        return x, _log_det(jacobian)
+        # This is NaN where a step has folded space over, since it is then no bijection.
+        return x, matrices.log_det(jacobian)
 
     x, log_dets = jax.lax.scan(advance, z, flow._spans())
     return x, log_dets.sum()
@@ -304,18 +305,10 @@ def _step_and_jacobian(field: Any, span: Array, x: Array) -> tuple[Array, Array]
     return roots.value_and_jacobian(lambda x: _step(field, span, x), x)
 
 
-def _log_det(m: Array) -> Array:
-    """NaN where a step has folded space over, since it is then no bijection and has no density."""
-    if len(m) <= 2:
-        return jnp.log(m[0, 0] if len(m) == 1 else m[0, 0] * m[1, 1] - m[0, 1] * m[1, 0])
-    sign, log_det = jnp.linalg.slogdet(m)
-    return jnp.where(sign > 0, log_det, jnp.nan)
-
-
 def _probe(shared: tuple[Any, Array, Array], x: Array) -> tuple[Array, Array]:
     """A step, and a score of how far it is from a safe one: below 1 is safe."""
     (field, span, allowed), x = promote(shared, x)
     after, jacobian = _step_and_jacobian(field, span, x)
     drift = jnp.abs(_step(field, span[::-1], after) - x).max()
-    folded = jnp.linalg.det(jacobian) <= 0
+    folded = ~jnp.isfinite(matrices.log_det(jacobian))
     return after, drift / allowed + folded

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from flowlib.flows import matrices
+
 Function = Callable[[Array], Array]
 State = Any  # a tuple of arrays
 
@@ -50,7 +52,7 @@ def newton(function: Function, guess: Array) -> Array:
         value, jacobian = value_and_jacobian(function, trial)
         size = jnp.sum(value**2)
         better = size < error
-        step = jnp.where(better, solve(jacobian, value), 0.5 * step)
+        step = jnp.where(better, matrices.solve(jacobian, value), 0.5 * step)
         return jnp.where(better, trial, x), jnp.where(better, size, error), step, count + 1
 
     infinite = jnp.full_like(guess, jnp.inf)
@@ -66,7 +68,7 @@ def implicit(function: Function, like: Array, find: Callable[[], Array]) -> Arra
     def tangent(linear: Function, y: Array) -> Array:
         if y.ndim == 0:
             return y / linear(jnp.ones_like(y))
-        return jnp.linalg.solve(jax.jacfwd(linear)(jnp.zeros(y.shape, y.dtype)), y)
+        return matrices.solve(jax.jacfwd(linear)(jnp.zeros(y.shape, y.dtype)), y)
 
     return jax.lax.custom_root(function, like, lambda *_: find(), tangent)
 
@@ -75,13 +77,3 @@ def value_and_jacobian(function: Function, x: Array) -> tuple[Array, Array]:
     """Both from one forward pass."""
     jacobian, value = jax.jacfwd(lambda x: (function(x),) * 2, has_aux=True)(x)
     return value, jacobian
-
-
-def solve(matrix: Array, vector: Array) -> Array:
-    """matrix⁻¹ vector. In two dimensions a formula is far quicker than a call to LAPACK."""
-    if matrix.shape != (2, 2):
-        return jnp.linalg.solve(matrix, vector)
-    (a, b), (c, d) = matrix
-    return jnp.stack([d * vector[0] - b * vector[1], a * vector[1] - c * vector[0]]) / (
-        a * d - b * c
-    )

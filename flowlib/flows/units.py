@@ -8,6 +8,7 @@ from jax import Array
 from flowlib.flows.affine import Affine
 from flowlib.flows.base import Flow
 from flowlib.flows.parts import frozen
+from flowlib.runtime import robust
 from flowlib.runtime.arrays import namespace
 
 KNEE = 4.0  # standardised values are left alone up to here, and grow as a logarithm beyond
@@ -97,8 +98,8 @@ def centre_and_spread(
     A column that is mostly one value gets the typical size of its other values, and a constant
     one gets zero.
     """
-    low, centre, high = _quantiles(rows, [0.05, 0.5, 0.95], weights)
-    spread, rounding = (high - low) / 3.29, 1e-13 * np.abs(centre)
+    centre, spread = robust.centre_and_spread(rows, weights, tail=0.05)
+    rounding = 1e-13 * np.abs(centre)
     for column in np.flatnonzero(spread <= rounding):
         gaps = np.abs(rows[:, column] - centre[column])
         gaps = gaps[gaps > 10 * rounding[column]]

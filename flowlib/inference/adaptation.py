@@ -12,19 +12,18 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from flowlib.fitting.regression import low_rank
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.parts import Part
-from flowlib.inference import fitting, moving, windows
+from flowlib.inference import fitting, low_rank, moving, windows
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.evidence import bridge
 from flowlib.inference.exploration import Exploration
 from flowlib.inference.fitting import Start
+from flowlib.inference.kernel import Moves
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.settings import Settings
 from flowlib.inference.symmetry import Symmetry
 from flowlib.runtime import checks
-from flowlib.sampling.kernel import Moves
 from flowlib.sampling.weights import neglected_share
 from flowlib.targets.base import Target
 

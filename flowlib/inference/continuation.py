@@ -12,11 +12,11 @@ import numpy as np
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.parts import Part
 from flowlib.inference.diagnosis import Landmarks
+from flowlib.inference.kernel import Moves
 from flowlib.inference.maxima import Maximum
 from flowlib.inference.sampling import Chains
 from flowlib.inference.symmetry import Exchange, Symmetry
 from flowlib.results.result import PlainData, Result
-from flowlib.sampling.kernel import Moves
 
 
 class Continuation(NamedTuple):

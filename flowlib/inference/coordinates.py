@@ -1,7 +1,7 @@
 """Choosing coordinates for a NumPyro model, from its graph and from a few evaluations."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -11,14 +11,14 @@ from flowlib.inference.climbing import climb
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.maxima import Maximum
 from flowlib.inference.symmetry import log_joint
-from flowlib.models import density
+from flowlib.models import density, guards, sequential
 from flowlib.models.charts import Chart, Circle, Conditional, Pinned
+from flowlib.models.guarded import Guarded
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
 from flowlib.models.program import Program, shape_of
-from flowlib.runtime import compute
-from flowlib.targets.base import Target
-from flowlib.targets.density import Density
+from flowlib.models.targets import in_charts, posterior_of
+from flowlib.targets.density import Density, Formula
 
 Charts = dict[str, Chart]
 
@@ -123,7 +123,7 @@ def fit_centring(
         x = _climb_smoothed(evaluator, x, np.concatenate([noise, -noise]))
         before = _posterior(evaluator).charts
         charts = before | {name: _measured(rng, evaluator, x, name) for name in names}
-        target = Target.of(posterior.with_charts(charts), evaluator.target.density.max_turns)
+        target = in_charts(evaluator.target, charts).with_max_iterations(evaluator.max_turns)
         refitted = Evaluator.of(target, evaluator.meter, cost=evaluator.cost)
         # In the new chart, zero is one Newton step on from where each entry was.
         if not np.isfinite(refitted.values(np.where(is_conditional, 0, x)[None])):
@@ -135,8 +135,9 @@ def fit_centring(
 
 
 def _posterior(evaluator: Evaluator) -> Posterior:
-    assert evaluator.target.posterior is not None
-    return evaluator.target.posterior
+    posterior = posterior_of(evaluator.target)
+    assert posterior is not None
+    return posterior
 
 
 def _joins_up(
@@ -199,12 +200,9 @@ def _measured(rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray, nam
     evaluator.meter.spend(len(nudges))
     with posterior.model.precision():
         program = posterior.model.traced(_nudged_program, posterior.charts)
-        shared = Density(
-            _nudged_total,
-            (program, x, posterior.charts),
-            max_turns=evaluator.target.density.max_turns,
-        )
-        forces, free = compute.map_in_turn(
+        total = Formula(_nudged_total, (program, x, posterior.charts))
+        shared = Guarded(total).with_max_iterations(evaluator.max_turns)
+        forces, free = sequential.map_rows(
             _force, shared, nudges, width=2 * len(x), cost=evaluator.cost
         )
     precision = np.nan_to_num(
@@ -230,5 +228,5 @@ def _nudged_total(nudge: Array, program: Program, x: Array, charts: Charts) -> A
 
 
 def _force(total: Density, nudge: Array) -> tuple[Array, Array]:
-    program, x, charts = total.arguments()
-    return jax.grad(total)(nudge), program("free", nudge, x, charts)
+    program, x, charts = cast(tuple[Program, Array, Charts], total.arguments)
+    return jax.grad(total)(nudge), guards.contained(lambda: program("free", nudge, x, charts))()

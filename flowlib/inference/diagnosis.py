@@ -15,6 +15,7 @@ from flowlib.inference.exploration import Exploration
 from flowlib.inference.maxima import Maximum
 from flowlib.inference.sampling import Drawn
 from flowlib.inference.search import CONFIRMED
+from flowlib.models.targets import posterior_of
 from flowlib.results.problems import Problem
 from flowlib.results.statistics import LEAST_DRAWS, mean_ess
 from flowlib.sampling import findings
@@ -120,7 +121,7 @@ def _undefined(target: Target, prior: tuple[str, float], proposed: np.ndarray) -
             "number, and give that quantity a prior that keeps it in range."
         )
         yield Problem("undefined_density", message)
-    elif failed > MOST_FAILED and target.posterior is not None:
+    elif failed > MOST_FAILED and posterior_of(target) is not None:
         message = (
             f"The log density is NaN at {failed:.0%} of the points proposed around the draws, so "
             "part of the posterior is cut off. Look for a solver or a factorisation that fails."

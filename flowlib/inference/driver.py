@@ -12,18 +12,19 @@ from flowlib.inference import guesses
 from flowlib.inference.adaptation import adapt
 from flowlib.inference.exploration import explore
 from flowlib.inference.fitting import fit
+from flowlib.inference.journal import Journal, question
 from flowlib.inference.meter import Meter
 from flowlib.inference.outcome import new_result
 from flowlib.inference.sampling import sample
 from flowlib.inference.settings import LEAST_BUDGET, USUAL_ACCEPTANCE, USUAL_PARTICLES, Settings
 from flowlib.models import mistakes
+from flowlib.models.targets import check_no_arguments, posterior_of
 from flowlib.results.result import Result, check_sizes
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks, threads
 from flowlib.runtime.progress import gauge
 from flowlib.storage import identity
-from flowlib.storage.checkpoints import Checkpoint, Journal, check_path
-from flowlib.targets import signature
-from flowlib.targets.base import Target, check_no_arguments
+from flowlib.storage.checkpoints import Checkpoint, check_path
+from flowlib.targets.base import Target
 
 MAX_PARTICLES = 2**16
 
@@ -76,12 +77,12 @@ def infer(
     if (path := check_path(checkpoint)) is not None:
         code = f"{identity.of_code()} {jax.__version__}"
         run = jax.random.key_data(keys[0]), options, limit, guesses.identity(init)
-        saved = Checkpoint(path, code=code).of((code, signature.of_question(target), run))
+        saved = Checkpoint(path, code=code).of((code, question(target), run))
         journal = Journal(saved, free_steps=1)  # the first only reads the model
 
     # Far from the mass, overflow is expected and read as zero density.
-    with jax.enable_x64(True), np.errstate(all="ignore"), compute.one_blas_thread():
-        with gauge("infer", progress_bar) as report, mistakes.naming_sites(target.posterior):
+    with jax.enable_x64(True), np.errstate(all="ignore"), threads.one_blas_thread():
+        with gauge("infer", progress_bar) as report, mistakes.naming_sites(posterior_of(target)):
             settings = Settings(*options, init, Meter(limit, report), journal)
             try:
                 found, explored = explore(keys[0], target, settings)
@@ -99,6 +100,6 @@ def _as_target(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
     if not isinstance(model, Target):
         return Target.from_numpyro(model, args, kwargs)
     check_no_arguments(args, kwargs)
-    if model.posterior is not None:
-        mistakes.check_unchanged(model.posterior)  # other coordinates need the model traced again
+    if (posterior := posterior_of(model)) is not None:
+        mistakes.check_unchanged(posterior)  # other coordinates need the model traced again
     return model

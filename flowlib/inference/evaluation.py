@@ -1,7 +1,10 @@
 """The target's density and gradient at many points, counted."""
 
+import contextlib
 import dataclasses
 import math
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -12,11 +15,11 @@ from jax import Array
 
 from flowlib.inference.meter import Meter
 from flowlib.inference.reference import Reference
-from flowlib.models import guards, posterior
-from flowlib.runtime import compute, jaxprs
+from flowlib.models import guarded, posterior, sequential
+from flowlib.runtime import devices, operations, precision, threads
 from flowlib.sampling.chains import DENSITIES_PER_GRADIENT
 from flowlib.targets.base import Target
-from flowlib.targets.density import Density
+from flowlib.targets.density import Density, Formula
 
 MAX_TEMPERED = 256  # dimensions; a larger target is spared the cost of its reference
 
@@ -32,9 +35,9 @@ class Tempered(eqx.Module):
         density = self.density
         if self.reference is None:
             return density(x)
-        if density.function is posterior.log_density:
-            args = (*density.args, self.beta)
-            value = dataclasses.replace(density, function=posterior.tempered, args=args)(x)
+        if isinstance(density, guarded.Guarded) and isinstance(density.unguarded, Formula):
+            tempered = Formula(posterior.tempered, (*density.unguarded.args, self.beta))
+            value = dataclasses.replace(density, unguarded=tempered)(x)
         else:
             value = self.beta * density(x)
         return value + (1 - self.beta) * self.reference.log_prob(x)
@@ -56,22 +59,23 @@ class Evaluator:
     ) -> "Evaluator":
         kept = (reference or Reference.of(target)) if target.dim <= MAX_TEMPERED else None
         tempered = jax.device_put(Tempered(target.density, kept, np.float64(1)))
-        return Evaluator(target, tempered, cost or jaxprs.cost(target.density, target.dim), meter)
+        return Evaluator(
+            target, tempered, cost or operations.cost(target.density, target.dim), meter
+        )
 
     @property
     def max_turns(self) -> int:
         """The most turns of any loop in the density."""
-        turns = self.target.density.max_turns
-        return guards.MAX_TURNS if turns is None else int(turns)
+        return guarded.max_iterations(self.target.density)
 
     def limited(self, max_turns: int) -> "Evaluator":
         """The evaluator with another limit on the density's loops."""
-        target = self.target.with_max_turns(max_turns)
+        target = self.target.with_max_iterations(max_turns)
         return Evaluator.of(target, self.meter, self.tempered.reference, self.cost)
 
     def start_compiling(self) -> None:
         """Compile the gradient on another core, while this thread does other work."""
-        compute.in_background(lambda: self.gradients(np.zeros((0, self.target.dim))))
+        in_background(lambda: self.gradients(np.zeros((0, self.target.dim))))
 
     def at(self, beta: float) -> "Evaluator":
         """The evaluator of the tempered density."""
@@ -81,7 +85,7 @@ class Evaluator:
     def values(self, x: np.ndarray, *, keep_nan: bool = False) -> np.ndarray:
         """The log density of each row."""
         self._count(math.ceil(len(x) / DENSITIES_PER_GRADIENT))
-        found = compute.map_in_turn(_value, self.tempered, x, cost=self.cost)
+        found = sequential.map_rows(_value, self.tempered, x, cost=self.cost)
         usable = np.isfinite(x).all(1) & (np.isfinite(found) | (keep_nan & np.isnan(found)))
         return np.where(usable, found, -np.inf)
 
@@ -89,7 +93,7 @@ class Evaluator:
         """The log density and its gradient, in which an entry that is not finite counts as zero."""
         self._count(len(x))
         cost = DENSITIES_PER_GRADIENT * self.cost
-        found, slopes = compute.map_in_turn(
+        found, slopes = sequential.map_rows(
             _gradient, self.tempered, x, width=x.shape[1], cost=cost
         )
         usable = np.isfinite(x).all(1) & np.isfinite(found)
@@ -100,6 +104,21 @@ class Evaluator:
         if gradients:
             self.meter.require(gradients)
             self.meter.spend(gradients)
+
+
+def in_background(function: Callable[[], object]) -> None:
+    """Start a call that is made only for the compilation that it leaves.
+
+    If it fails, so will the real call, which reports the error.
+    """
+    is_float64 = precision.is_float64()
+
+    def call() -> None:
+        with jax.enable_x64(is_float64), contextlib.suppress(Exception):
+            function()
+
+    if devices.is_one_cpu() and threads.num_cores() > 1:
+        threading.Thread(target=call).start()
 
 
 def _value(density: Tempered, x: Array) -> Array:

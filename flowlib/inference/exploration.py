@@ -18,6 +18,7 @@ from flowlib.inference.search import Search, Searched, within_one_turn
 from flowlib.inference.settings import Effort, Settings
 from flowlib.inference.symmetry import Symmetry
 from flowlib.inference.tempering import Cooled
+from flowlib.models.targets import in_charts, posterior_of
 from flowlib.runtime import checks
 from flowlib.targets.base import Target
 
@@ -51,11 +52,13 @@ class Exploration(Part):
 
     def target(self, given: Target) -> Target:
         """The target that `infer` was given, in the coordinates that it has chosen."""
-        return given.in_charts(self.charts)
+        return in_charts(given, self.charts)
 
     def evaluator(self, target: Target, meter: Meter) -> Evaluator:
         """For a target that is already in those coordinates."""
-        return Evaluator.of(target.with_max_turns(self.max_turns), meter, self.reference, self.cost)
+        return Evaluator.of(
+            target.with_max_iterations(self.max_turns), meter, self.reference, self.cost
+        )
 
 
 class Explored(Part):
@@ -88,12 +91,12 @@ def explore(key: Array, target: Target, settings: Settings) -> tuple[Exploration
     rng, meter = checks.generator(key), settings.meter
     with meter.stage("reading the model", np.inf):
         prepared = settings.once(rng, preparation.prepare, target, meter)
-    target = target.in_charts(prepared.charts).with_max_turns(prepared.max_turns)
+    target = in_charts(target, prepared.charts).with_max_iterations(prepared.max_turns)
     evaluator = Evaluator.of(target, meter, cost=prepared.cost)
     moving.start_compiling(evaluator, Symmetry.none(0), curved=False)
     with meter.stage("climbing", SEARCH_SHARE):
         found = settings.once(rng, _search, evaluator, prepared.anchor, settings)
-    target = target.in_charts(found.charts).with_max_turns(found.max_turns)
+    target = in_charts(target, found.charts).with_max_iterations(found.max_turns)
     state = Exploration(
         found.charts, found.max_turns, prepared.cost, Reference.of(target), found.symmetry,
         found.maxima, found.particles, found.starts, -np.inf, 0.5,
@@ -119,7 +122,8 @@ def _search(
     target, reference = evaluator.target, Reference.of(evaluator.target)
     given = guesses.read(rng, evaluator, reference, settings.init)
     effort = settings.effort(evaluator.cost, target.dim, warm=given.vouched)
-    charts: Mapping[str, Any] = {} if target.posterior is None else target.posterior.charts
+    posterior = posterior_of(target)
+    charts: Mapping[str, Any] = {} if posterior is None else posterior.charts
     symmetry, found = Symmetry.none(0), []
     if target.dim > MAX_TEMPERED:
         starts, record = scouting.scout(
@@ -130,9 +134,9 @@ def _search(
         record = search.run(given.points, vouched=given.vouched)
         symmetry, found = search.symmetry, search.weighty
         starts = scouting.diffuse_starts(rng, evaluator, reference, anchor)
-    if target.posterior is not None:
-        charts = with_windows(target.posterior, found)
-        target = target.in_charts(charts)
+    if posterior is not None:
+        charts = with_windows(posterior, found)
+        target = in_charts(target, charts)
     found = [_within_window(target, maximum) for maximum in found]
     typical = found[0].draws[:8] if found else starts
     max_turns = preparation.turns_needed(evaluator, typical, at_least=evaluator.max_turns)

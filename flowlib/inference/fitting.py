@@ -6,12 +6,12 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
-from flowlib.fitting.regression import gaussians, low_rank, moments, selection
+from flowlib.fitting.regression import gaussians, moments
 from flowlib.fitting.regression.draws import Draws
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.parts import Part
 from flowlib.flows.triangular import Triangular
-from flowlib.inference import maxima, windows
+from flowlib.inference import low_rank, maxima, selection, windows
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.exploration import Exploration
 from flowlib.inference.maxima import Maximum

@@ -11,6 +11,7 @@ from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.reference import Reference
 from flowlib.inference.search import draw_pool
 from flowlib.inference.symmetry import from_values, to_values
+from flowlib.models.targets import posterior_of
 from flowlib.results.result import Result
 from flowlib.runtime import checks
 from flowlib.targets.base import Target
@@ -89,9 +90,9 @@ def _draws_of(result: Result, target: Target) -> dict[str, np.ndarray]:
 
 
 def _shapes(target: Target) -> dict[str, tuple[int, ...]]:
-    if target.posterior is None:
+    if (posterior := posterior_of(target)) is None:
         return {"x": (target.dim,)}
-    return {site.name: site.shape for site in target.posterior.layout.having("latent")}
+    return {site.name: site.shape for site in posterior.layout.having("latent")}
 
 
 def _rows(target: Target, sites: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -119,11 +120,11 @@ def _points(
     rng: np.random.Generator, evaluator: Evaluator, reference: Reference, sites: Mapping[str, Any]
 ) -> np.ndarray:
     target, rows = evaluator.target, _rows(evaluator.target, sites)
-    if target.posterior is None:
+    if (posterior := posterior_of(target)) is None:
         return rows["x"]
     count = max(map(len, rows.values()))
     count *= 1 if len(rows) == len(_shapes(target)) or count > 64 else COMPLETIONS
-    layout = target.posterior.layout
+    layout = posterior.layout
     values = layout.unpack(to_values(target, draw_pool(rng, evaluator, reference, count)))
     values |= {name: own[np.arange(count) % len(own)] for name, own in rows.items()}
     x = from_values(target, layout.pack(values))

@@ -7,19 +7,20 @@ import jax
 import numpy as np
 
 from flowlib.fitting.regression.gaussians import MAX_COMPONENTS
-from flowlib.fitting.regression.low_rank import MAX_RANK
 from flowlib.fitting.regression.proposal import Proposal, Sizes, padded
 from flowlib.flows.low_rank import LowRank, PaddedLowRank
 from flowlib.flows.mixture import Mixture
 from flowlib.flows.triangular import Triangular
-from flowlib.inference.evaluation import Evaluator
+from flowlib.inference.evaluation import Evaluator, in_background
+from flowlib.inference.kernel import DEPTH, Kernel, Moves
+from flowlib.inference.low_rank import MAX_RANK
 from flowlib.inference.meter import Meter, OutOfBudget
 from flowlib.inference.symmetry import Region, Symmetry
-from flowlib.runtime import compute
+from flowlib.runtime import devices
 from flowlib.sampling import chains
-from flowlib.sampling.kernel import Info, Kernel, Moves
+from flowlib.sampling.kernel import Info
+from flowlib.sampling.tuning import Tuning
 
-DEPTH = 10
 CPU_LANES, MOST_LANES = 4, 256  # fixed, so that the draws do not depend on the number of cores
 HEAVY_SHARE = 0.08  # of jumps
 SHORT_SHARE = 0.12  # of trees
@@ -60,15 +61,17 @@ def move(
     outer = proposal.outer
     if isinstance(outer, LowRank):
         outer = PaddedLowRank.of(outer, min(dim, MAX_RANK))
-    kernel = Kernel(evaluator.tempered, moves, outer, mixture, components, region)
-    lanes = min(count, CPU_LANES if compute.one_cpu() else MOST_LANES)
-    tuning = chains.start_tuning(step_size, np.ones((lanes, dim)))
+    kernel = Kernel(evaluator.tempered, moves.typed(), outer, mixture, components, region)
+    lanes = min(count, CPU_LANES if devices.is_one_cpu() else MOST_LANES)
+    tuning = Tuning.start(step_size, np.ones((lanes, dim)))
     y = proposal.to_mixture(x)[0]
-    tuning, trace = chains.advance(rng, kernel, tuning, y, steps, depth=DEPTH, cost=evaluator.cost)
-    meter.spend(chains.gradients(moves, trace.info))
-    x, log_det = proposal.from_mixture(trace.y)
+    proposals = moves.jumps + moves.swaps
+    work = evaluator.cost * (min(2**DEPTH, moves.max_leapfrogs) / moves.tree_period + proposals)
+    tuning, trace = chains.advance(rng, kernel, tuning, y, steps, work=work)
+    meter.spend(chains.gradients(trace.info, proposals))
+    x, log_det = proposal.from_mixture(trace.positions)
     info = trace.info._replace(lp=trace.info.lp - log_det)
-    return Moved(x, info, float(np.median(chains.tuned_steps(tuning))))
+    return Moved(x, info, float(np.median(tuning.tuned_step_size)))
 
 
 def start_compiling(evaluator: Evaluator, symmetry: Symmetry, *, curved: bool) -> None:
@@ -80,7 +83,7 @@ def start_compiling(evaluator: Evaluator, symmetry: Symmetry, *, curved: bool) -
     moves, x = Moves(max_leapfrogs=1), np.zeros((1, dim))
     if dim <= FEW_DIMENSIONS:
         rng = np.random.default_rng(0)
-        compute.in_background(lambda: move(rng, idle, symmetry, proposal, moves, 1.0, x, 1))
+        in_background(lambda: move(rng, idle, symmetry, proposal, moves, 1.0, x, 1))
 
 
 def _for_kernel(proposal: Proposal) -> Mixture:

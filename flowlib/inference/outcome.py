@@ -24,8 +24,9 @@ from flowlib.inference.meter import Meter
 from flowlib.inference.sampling import Chains, Drawn
 from flowlib.inference.settings import Settings
 from flowlib.models import mistakes
+from flowlib.models.targets import posterior_of
 from flowlib.results.result import Result
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks, threads
 from flowlib.runtime.progress import gauge
 from flowlib.targets.base import Target
 
@@ -66,8 +67,8 @@ def extend(
 ) -> Result:
     """A result of `infer` with more draws."""
     kept = Continuation.of(result)
-    target = result.require_target("extend").with_max_turns(kept.max_turns)
-    with np.errstate(all="ignore"), compute.one_blas_thread():
+    target = result.require_target("extend").with_max_iterations(kept.max_turns)
+    with np.errstate(all="ignore"), threads.one_blas_thread():
         with gauge("infer", progress_bar) as report:
             settings = Settings(meter=Meter(report=report))
             evaluator = Evaluator.of(target, settings.meter)
@@ -95,7 +96,7 @@ def _with_draws(
     problems = [problem for problem in result.findings if problem.code not in diagnosis.OF_DRAWS]
     whole = Drawn(in_one_copy, result.stats)
     problems += diagnosis.of_draws(target, kept.landmarks, whole, chains.proposed, evidence)
-    log_evidence -= mistakes.log_surplus(target.posterior, in_one_copy[0])
+    log_evidence -= mistakes.log_surplus(posterior_of(target), in_one_copy[0])
     lacking = _why_no_evidence(target, log_evidence, error)
     accepted = (
         f"{result.stats['jump_acceptance_rate'].mean():.0%} of the flow's jumps were accepted."
@@ -122,7 +123,7 @@ def _evidence(chains: Chains, stats: Mapping[str, np.ndarray]) -> tuple[float, f
 
 
 def _why_no_evidence(target: Target, log_evidence: float, error: float) -> str:
-    if (posterior := target.posterior) is not None:
+    if (posterior := posterior_of(target)) is not None:
         # The masks of `obs_mask` leave a proper prior on every entry that matters.
         imputed = posterior.layout.imputed_latents()
         for site in posterior.layout.having("latent"):

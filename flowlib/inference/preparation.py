@@ -15,7 +15,9 @@ from flowlib.inference.reference import Reference
 from flowlib.inference.search import draw_pool
 from flowlib.models import guards, mistakes
 from flowlib.models.charts import Conditional
-from flowlib.runtime import jaxprs
+from flowlib.models.guarded import Guarded
+from flowlib.models.targets import in_charts, posterior_of
+from flowlib.runtime import operations
 from flowlib.targets.base import Target, check_start, nowhere_finite
 
 TRIED, CHECKED = 16, 6  # points that are tried, and finite ones at which the model is checked
@@ -42,13 +44,13 @@ class Prepared(Part):
 
 def prepare(rng: np.random.Generator, target: Target, meter: Meter) -> Prepared:
     """Raises `ModelError` for a model that would be sampled wrongly."""
-    posterior = target.posterior
+    posterior = posterior_of(target)
     charts = {} if posterior is None else coordinates.hierarchy(posterior.model)
-    evaluator, x = _usable(rng, target.in_charts(charts), meter)
+    evaluator, x = _usable(rng, in_charts(target, charts), meter)
     if posterior is None:
         return Prepared({}, evaluator.max_turns, evaluator.cost, None, ("", 0.0))
     if charts and not _agrees(evaluator, x):
-        evaluator, x = _usable(rng, target.in_charts(charts := {}), meter)
+        evaluator, x = _usable(rng, in_charts(target, charts := {}), meter)
     check_start(evaluator.target, x, evaluator.values(x))
     undefined = _undefined(rng, evaluator)
 
@@ -57,15 +59,15 @@ def prepare(rng: np.random.Generator, target: Target, meter: Meter) -> Prepared:
     with contextlib.suppress(OutOfBudget), meter.stage("choosing coordinates", ANGLES_SHARE):
         more |= coordinates.circles(evaluator, x)
     if more:
-        other, points = _usable(rng, evaluator.target.in_charts(charts | more), meter)
+        other, points = _usable(rng, in_charts(evaluator.target, charts | more), meter)
         if _agrees(other, points):
             evaluator, x, charts = other, points, charts | more
     anchor = None
     if any(isinstance(chart, Conditional) for chart in charts.values()):
         evaluator, anchor = _centred(rng, evaluator, x)
-    assert evaluator.target.posterior is not None
-    charts = evaluator.target.posterior.charts
-    return Prepared(charts, evaluator.max_turns, evaluator.cost, anchor, undefined)
+    posterior = posterior_of(evaluator.target)
+    assert posterior is not None
+    return Prepared(posterior.charts, evaluator.max_turns, evaluator.cost, anchor, undefined)
 
 
 def turns_needed(evaluator: Evaluator, x: np.ndarray, *, at_least: int = 0) -> int:
@@ -73,18 +75,21 @@ def turns_needed(evaluator: Evaluator, x: np.ndarray, *, at_least: int = 0) -> i
 
     An adaptive solver can take any number of steps at a point that only a search would try.
     """
-    traced = jax.make_jaxpr(evaluator.target.density.unguarded)(x[0])
-    if "while" not in jaxprs.primitives(traced):
-        return guards.MAX_TURNS
+    density = evaluator.target.density
+    if not isinstance(density, Guarded):
+        return guards.MAX_ITERATIONS
+    traced = jax.make_jaxpr(lambda x: density.unguarded(x))(x[0])
+    if "while" not in operations.primitives(traced):
+        return guards.MAX_ITERATIONS
     turns = FEWEST_TURNS
-    while turns < guards.MAX_TURNS // HEADROOM:
+    while turns < guards.MAX_ITERATIONS // HEADROOM:
         limited = evaluator.limited(turns)
         heights, slopes = dataclasses.replace(limited, meter=Meter()).gradients(x)
         evaluator.meter.spend(len(x))
         if np.mean(np.isfinite(heights) & slopes.any(1)) >= 0.25:
             break
         turns *= 4
-    return max(at_least, min(HEADROOM * turns, guards.MAX_TURNS))
+    return max(at_least, min(HEADROOM * turns, guards.MAX_ITERATIONS))
 
 
 def _usable(rng: np.random.Generator, target: Target, meter: Meter) -> tuple[Evaluator, np.ndarray]:
@@ -102,13 +107,14 @@ def _usable(rng: np.random.Generator, target: Target, meter: Meter) -> tuple[Eva
 
 
 def _agrees(evaluator: Evaluator, x: np.ndarray) -> bool:
-    assert evaluator.target.posterior is not None
-    return mistakes.agrees(evaluator.target.posterior, x, evaluator.values(x))
+    posterior = posterior_of(evaluator.target)
+    assert posterior is not None
+    return mistakes.agrees(posterior, x, evaluator.values(x))
 
 
 def _undefined(rng: np.random.Generator, evaluator: Evaluator) -> tuple[str, float]:
     """See `mistakes.outside_domains`, which is asked only if some draws of the prior are NaN."""
-    posterior = evaluator.target.posterior
+    posterior = posterior_of(evaluator.target)
     assert posterior is not None
     count = np.clip(PRIOR_WORK // evaluator.cost, *PRIOR_DRAWS).astype(int)
     x = draw_pool(rng, evaluator, Reference.of(evaluator.target), count)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flowlib.flows.parts import Part
+from flowlib.models.targets import posterior_of
 from flowlib.runtime.arrays import namespace
 from flowlib.targets.base import Target
 
@@ -25,16 +26,18 @@ class Reference(Part):
     def of(target: Target) -> "Reference":
         """The reference of a target about which nothing is known yet."""
         free = (
-            np.ones(target.dim, bool) if target.posterior is None else target.posterior.undrawable
+            np.ones(target.dim, bool)
+            if (posterior := posterior_of(target)) is None
+            else posterior.undrawable
         )
         return Reference(free, np.zeros(target.dim), np.full(target.dim, SCALE))
 
     def draw(self, rng: np.random.Generator, target: Target, n: int) -> np.ndarray:
         """n draws of the base. A very vague prior can give some that are not finite."""
         x = self.centre + self.scale * rng.standard_t(FREEDOM, (n, target.dim))
-        if target.posterior is None or self.free.all():
+        if (posterior := posterior_of(target)) is None or self.free.all():
             return x
-        return target.posterior.draw_prior(rng, x)
+        return posterior.draw_prior(rng, x)
 
     def log_prob(self, x: Any) -> Any:
         xp, nu = namespace(self, x), FREEDOM

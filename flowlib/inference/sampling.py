@@ -14,6 +14,7 @@ from flowlib.inference import moving
 from flowlib.inference.adaptation import NEGLECTED, USEFUL_JUMPS, USELESS_JUMPS, Tuned
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.exploration import Exploration
+from flowlib.inference.kernel import Moves
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.settings import Settings
 from flowlib.inference.symmetry import Symmetry
@@ -21,7 +22,6 @@ from flowlib.results.problems import MIN_ESS, r_hat_limit
 from flowlib.results.statistics import LEAST_DRAWS, convergence
 from flowlib.runtime import checks
 from flowlib.sampling import chains, findings
-from flowlib.sampling.kernel import Moves
 from flowlib.targets.base import Target
 
 BLOCK = 250  # transitions between two checkpoints; later blocks are longer, up to the next
@@ -182,7 +182,9 @@ def _block(
         )  # fmt: skip
     except OutOfBudget:
         raise ValueError("max_gradients ran out before the first draw. Raise it.") from None
-    drawn = _thinned(Drawn(moved.x, chains.statistics(state.moves, moved.info)), state.thinning)
+    drawn = _thinned(
+        Drawn(moved.x, chains.statistics(moved.info, jumps=bool(state.moves.jumps))), state.thinning
+    )
     components = np.zeros(drawn.x.shape[:2], int)
     if len(proposal.weights) > 1:
         components = proposal.log_terms(np.concatenate(drawn.x)).argmax(0).reshape(components.shape)

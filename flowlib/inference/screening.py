@@ -12,6 +12,7 @@ from flowlib.fitting.regression import moments
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.maxima import Maximum
 from flowlib.inference.reference import Reference
+from flowlib.models.targets import posterior_of
 
 BATCH = 4096
 MOST_STARTS = 48  # from one screening
@@ -121,7 +122,7 @@ def _other_maxima(heights: np.ndarray, own: int) -> np.ndarray:
 def _lines(rng: np.random.Generator, evaluator: Evaluator) -> np.ndarray:
     """Every coordinate, or if there are many, those of the smallest sites and a few of the rest."""
     sizes = np.ones(evaluator.target.dim)
-    if (posterior := evaluator.target.posterior) is not None:
+    if (posterior := posterior_of(evaluator.target)) is not None:
         for positions in posterior.layout.positions().values():
             sizes[positions] = positions.size
     order = np.lexsort((rng.random(len(sizes)), sizes))
@@ -130,7 +131,7 @@ def _lines(rng: np.random.Generator, evaluator: Evaluator) -> np.ndarray:
 
 def _blocks(rng: np.random.Generator, evaluator: Evaluator) -> list[np.ndarray]:
     """Masks of coordinates: all that belong to one entry of a short axis, and two random sets."""
-    dim, posterior = evaluator.target.dim, evaluator.target.posterior
+    dim, posterior = evaluator.target.dim, posterior_of(evaluator.target)
     by_label: dict[tuple[int, int], np.ndarray] = {}
     for positions in () if posterior is None else posterior.layout.positions().values():
         for axis, length in enumerate(positions.shape):

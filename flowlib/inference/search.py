@@ -23,6 +23,7 @@ from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.reference import Reference
 from flowlib.inference.settings import Effort, Settings
 from flowlib.inference.symmetry import Symmetry
+from flowlib.models.targets import posterior_of
 from flowlib.targets.base import Target
 
 ORIGIN_DRAWS = 64
@@ -326,9 +327,9 @@ def first_steps(
 
 def within_one_turn(target: Target, x: np.ndarray) -> np.ndarray:
     """Rows with each angle brought within half a turn of its window's centre."""
-    if target.posterior is None:
+    if (posterior := posterior_of(target)) is None:
         return x
-    periods, centres = target.posterior.circles()
+    periods, centres = posterior.circles()
     turns = np.round((x - centres) / np.where(periods > 0, periods, np.inf))
     return x - periods * turns
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from flowlib.inference.journal import Journal
 from flowlib.inference.meter import Meter, OutOfBudget
-from flowlib.storage.checkpoints import Journal
 
 T = TypeVar("T")
 

@@ -20,8 +20,9 @@ from flowlib.flows.parts import Part
 from flowlib.inference.climbing import Ends
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.maxima import Maximum
-from flowlib.models import program
+from flowlib.models import guards, program
 from flowlib.models.sites import Layout
+from flowlib.models.targets import posterior_of
 from flowlib.targets.base import Target
 
 MOST_LABELS = 32
@@ -121,7 +122,7 @@ class Region(eqx.Module):
     def of(symmetry: Symmetry, target: Target) -> "Region | None":
         if symmetry.order == 1:
             return None
-        if (own := target.posterior) is None:
+        if (own := posterior_of(target)) is None:
             return Region(symmetry, None, ())
         return Region(symmetry, own.layout, (own.programs, own.charts))
 
@@ -129,24 +130,25 @@ class Region(eqx.Module):
         if self.layout is None:
             return self.symmetry.contains(x)
         programs, charts = self.args
-        return self.symmetry.contains(self.layout.pack(program.run(programs, "latents", x, charts)))
+        latents = guards.contained(lambda x: program.run(programs, "latents", x, charts))(x)
+        return self.symmetry.contains(self.layout.pack(latents))
 
 
 def to_values(target: Target, x: np.ndarray) -> np.ndarray:
     """The latents' values at each row, side by side."""
-    own = target.posterior
+    own = posterior_of(target)
     return x if own is None else own.layout.pack(own.latents_at(x)["latents"])
 
 
 def from_values(target: Target, values: np.ndarray) -> np.ndarray:
     """The inverse of `to_values`, which is NaN outside a support."""
-    own = target.posterior
+    own = posterior_of(target)
     return values if own is None else np.asarray(own.unconstrain(own.layout.unpack(values)), float)
 
 
 def log_joint(evaluator: Evaluator, x: np.ndarray) -> np.ndarray:
     """The log density of the sites' values, without the part that is due to the coordinates."""
-    own = evaluator.target.posterior
+    own = posterior_of(evaluator.target)
     return evaluator.values(x) - (0 if own is None else own.latents_at(x)["log_det"])
 
 
@@ -163,7 +165,7 @@ def find(evaluator: Evaluator, best: Maximum, ends: Ends, pool: np.ndarray) -> S
     heights = ends.height
     _, kinds = np.unique(-heights.round(2), return_index=True)
     test = _Test(evaluator, np.concatenate([best.draws[:4], pool[:8], ends.x[kinds[:MOST_TESTED]]]))
-    usable = np.ones(len(top), bool) if target.posterior is None else _off_circles(target)
+    usable = np.ones(len(top), bool) if posterior_of(target) is None else _off_circles(target)
 
     exchanges = list(_exchanges(test, _shapes(target)))
     by_size = [_keyed(own, top, spread, usable, np.ones(len(top), bool))[0] for own in exchanges]
@@ -197,7 +199,7 @@ class _Test:
         )
         usable[:2] = np.isfinite(heights[:2])
         self.evaluator, self.values, self.heights = evaluator, values[usable], heights[usable]
-        self.tolerance = TOLERANCE * (1e4 if evaluator.target.narrow else 1)
+        self.tolerance = TOLERANCE * (1e4 if evaluator.target.density.is_float32 else 1)
 
     def passes(self, move: Callable[[np.ndarray], np.ndarray]) -> bool:
         return self._holds(move, slice(2)) and self._holds(move, slice(2, None))
@@ -209,13 +211,13 @@ class _Test:
 
 
 def _shapes(target: Target) -> list[tuple[int, ...]]:
-    own = target.posterior
+    own = posterior_of(target)
     return [(target.dim,)] if own is None else [s.shape for s in own.layout.having("latent")]
 
 
 def _off_circles(target: Target) -> np.ndarray:
     """The values that can be put in order: those that are not angles."""
-    own = target.posterior
+    own = posterior_of(target)
     assert own is not None
     angles = {
         site.name: getattr(own.charts.get(site.name), "period", np.zeros(site.shape)) > 0

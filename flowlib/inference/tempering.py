@@ -15,11 +15,11 @@ from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.parts import Part
 from flowlib.inference import moving
 from flowlib.inference.evaluation import Evaluator
+from flowlib.inference.kernel import Moves
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.reference import Reference
 from flowlib.inference.settings import Settings
 from flowlib.inference.symmetry import Symmetry
-from flowlib.sampling.kernel import Moves
 from flowlib.sampling.weights import efficiency, systematic
 
 EFFECTIVE = 0.5  # the share of the particles that each rise in β leaves effective

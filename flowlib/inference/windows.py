@@ -6,11 +6,11 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.special import softmax
 
-from flowlib.fitting.regression import low_rank
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.base import normal_log_prob
 from flowlib.flows.low_rank import LowRank
 from flowlib.flows.triangular import Triangular
+from flowlib.inference import low_rank
 
 TELLING_EFFICIENCY = 0.03  # of a maximum's Gaussian, above which it is a better start than no fit
 SEPARATED = 4.0  # the distance between two chains over the sum of their spreads

@@ -139,7 +139,7 @@ class Scheduler(DefaultExecutor):
         self.last_run = visit.attempt.run_id
         if (early := self.reply_due - time.monotonic()) > 0:
             await asyncio.sleep(early)
-        if request is None or not request.url["path"].endswith("/runs"):
+        if request is None or not str(request.url["path"]).endswith("/runs"):
             return False
         self.reply_due = time.monotonic() + REPLY
         return True

@@ -13,7 +13,7 @@ from flowlib.plots.page import text
 from flowlib.simulation.runs import Data, read_observation
 from flowlib.simulation.study import Simulator, run_batch
 from flowlib.simulation.truncation import Prior
-from flowlib.targets.base import Target, check_somewhere_finite, check_start
+from flowlib.targets.base import Target, check_start, nowhere_finite
 
 POINTS, RUNS = 8, 2
 
@@ -29,8 +29,8 @@ def model(function: Callable[..., object], args: Sequence[object]) -> mo.Html | 
             log_densities = np.asarray(target.log_density(x))
             if np.isfinite(log_densities).any():
                 check_start(target, x, log_densities)
-            else:
-                check_somewhere_finite(target)
+            elif target.why_not_finite():
+                raise nowhere_finite(target)
     except Exception as error:
         return _callout("Your model cannot be sampled.", error)
     return None

@@ -89,15 +89,6 @@ class Arguments(NamedTuple):
         return Arguments((), dict(zip(names, self.args, strict=True)) | self.kwargs)
 
 
-def is_number_list(value: Any) -> bool:
-    """Whether a value is a list, possibly nested, that stands for an array."""
-    if not isinstance(value, list) or not value:
-        return False
-    if isinstance(value[0], list):
-        return all(is_number_list(row) and len(row) == len(value[0]) for row in value)
-    return all(isinstance(item, int | float | np.number | np.bool_) for item in value)
-
-
 def _map(function: Callable[[Path, Any], Any], path: Path, node: Any) -> Any:
     # JAX's own tree functions would sort the keys of a dict.
     if isinstance(node, dict):
@@ -105,7 +96,7 @@ def _map(function: Callable[[Path, Any], Any], path: Path, node: Any) -> Any:
         for key, value in node.items():
             mapped[key] = _map(function, (*path, key), value)
         return mapped
-    if isinstance(node, tuple | list) and not is_number_list(node):
+    if isinstance(node, tuple | list) and not checks.is_number_list(node):
         items = [_map(function, (*path, index), value) for index, value in enumerate(node)]
         return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
     return function(path, node)
@@ -124,7 +115,7 @@ def _is_convertible(value: Any) -> bool:
 def _for_tracing(value: Any, on_device: bool) -> Any:
     if not isinstance(value, np.ndarray | jax.Array):
         return value
-    widen = precision.is_wide() and value.dtype == np.float32
+    widen = precision.is_float64() and value.dtype == np.float32
     if checks.is_traced(value) or (isinstance(value, np.ndarray) and not on_device):
         return value.astype(np.float64) if widen else value
     if np.ma.isMaskedArray(value) or not (widen or on_device) or value.dtype.kind not in "biuf":

@@ -12,7 +12,7 @@ from jax import Array
 from numpyro import handlers
 
 from flowlib.models import sites
-from flowlib.models.errors import ModelError, explain
+from flowlib.models.errors import ModelError
 from flowlib.models.model import Model
 from flowlib.models.program import Program, shape_of
 from flowlib.models.sites import STEP, Message, Site
@@ -66,7 +66,7 @@ def trace(model: Model, plan: Plan, values: Mapping[str, np.ndarray]) -> Program
     except ModelError:
         raise
     except Exception as error:
-        raise ModelError(explain("The model", error, "while predicting")) from error
+        raise ModelError(checks.explain("The model", error, "while predicting")) from error
 
 
 class _Keys(handlers.Messenger):

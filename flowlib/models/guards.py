@@ -15,14 +15,15 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from flowlib.models import jaxprs, linalg
 from flowlib.models.errors import NoGradient
-from flowlib.runtime import jaxprs
+from flowlib.runtime import operations
 
-MAX_TURNS = 2**20  # of any one while loop, unless a sampler has measured how many are needed
+MAX_ITERATIONS = 2**20  # of any one while loop, unless a sampler has measured how many are needed
 HAZARDS = frozenset({"while", "pure_callback", "custom_vjp_call"})
 
 
-def contained(function: Callable[..., Any], max_turns: Any = MAX_TURNS) -> Callable[..., Any]:
+def contained(function: Callable[..., Any], max_turns: Any = MAX_ITERATIONS) -> Callable[..., Any]:
     """`function`, where a loop past `max_turns` or a callback that raises gives NaN."""
     return jaxprs.rewritten(function, _rules(max_turns))
 
@@ -33,6 +34,10 @@ def differentiable(function: Callable[[Array], Array], x: Array, max_turns: Any)
     A solver's gradient has loops of its own, which appear only once it is differentiated.
     """
     closed = jax.make_jaxpr(function)(x)
+    if operations.primitives(closed) & linalg.rules().keys():
+        # The factorisation of a known covariance must stay outside the guard, where a sampler can
+        # take it out of its loop.
+        closed = jax.make_jaxpr(jaxprs.hoisted(function, x, linalg.rules()))(x)
     inputs = [*closed.consts, x]
     variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
 
@@ -40,7 +45,7 @@ def differentiable(function: Callable[[Array], Array], x: Array, max_turns: Any)
         known = dict(zip(variables, values, strict=True))
         return jaxprs.evaluate(closed.eqns, known, closed.jaxpr.outvars, {})[0]
 
-    if not jaxprs.primitives(closed) & HAZARDS:
+    if not operations.primitives(closed) & (HAZARDS | linalg.rules().keys()):
         return plain(*inputs)
 
     @jax.custom_jvp
@@ -62,7 +67,7 @@ def calls_outside_code(jaxpr: Any) -> bool:
     """Whether a function's results come from Python code that runs with it."""
     return any(
         equation.primitive.name in ("pure_callback", "io_callback") and not _only_raises(equation)
-        for equation in jaxprs.equations(jaxpr)
+        for equation in operations.equations(jaxpr)
     )
 
 
@@ -95,7 +100,7 @@ def _rules(max_turns: Any) -> jaxprs.Rules:
         )
         return [_spoiled(value, turns >= max_turns) for value in state]
 
-    rules = {"while": bounded_loop, "pure_callback": _callback}
+    rules = {"while": bounded_loop, "pure_callback": _callback, **linalg.rules()}
     return rules
 
 

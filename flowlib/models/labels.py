@@ -11,10 +11,10 @@ import numpyro
 from jax import Array
 from numpyro import handlers
 
-from flowlib.models import discrete, guards, sites
+from flowlib.models import discrete, guards, sequential, sites
 from flowlib.models.model import Model
 from flowlib.models.program import Program, shape_of
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks
 
 PRIOR_TOTAL = "_flowlib_prior_total"  # ends the name of a helper site
 ROUNDING = 1e-3  # nats
@@ -56,7 +56,7 @@ def draw(
     width = sum(site.size for site in model.layout.having("discrete"))
     with model.precision():
         rows = dict(latents), seeds, np.broadcast_to(blindly, len(seeds))
-        return compute.map_in_turn(_draw_row, model.traced(Enumeration.of), rows, width=width)
+        return sequential.map_rows(_draw_row, model.traced(Enumeration.of), rows, width=width)
 
 
 def complete(model: Model, sites: dict[str, np.ndarray], seed: int) -> dict[str, np.ndarray]:
@@ -85,7 +85,7 @@ def log_prior_total(model: Model, values: Mapping[str, np.ndarray]) -> float:
     label's prior.
     """
     with model.precision():
-        totals = compute.map_in_turn(_prior_total, model.traced(_prior_totals), dict(values))
+        totals = sequential.map_rows(_prior_total, model.traced(_prior_totals), dict(values))
     sums = sum(own.reshape(len(own), -1).sum(1) for own in totals.values())
     relabelled = dict(values)
     for name, own in totals.items():

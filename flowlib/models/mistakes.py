@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from flowlib.models import codes, guards, labels, sites
+from flowlib.models import codes, guards, jaxprs, labels, sites
 from flowlib.models.errors import ModelError, NoGradient
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
-from flowlib.runtime import checks, jaxprs
+from flowlib.runtime import checks
 
 INDEXING = frozenset({"gather", "dynamic_slice"})
 # A few labels drawn at random are often all alike, which hides any mix-up between them. So the

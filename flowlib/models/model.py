@@ -11,11 +11,11 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
-from flowlib.models import charts, guards, sites
+from flowlib.models import charts, conversions, guards, sequential, sites
 from flowlib.models.arguments import Arguments, Path
 from flowlib.models.errors import ModelError
 from flowlib.models.program import Program, shape_of
-from flowlib.runtime import compute, precision
+from flowlib.runtime import precision
 
 T = TypeVar("T")
 MAX_RESTORED = 16  # converted arguments that are tried again, one by one, as they were given
@@ -28,7 +28,7 @@ class Model:
         if not callable(function):
             kind = type(function).__name__
             raise TypeError(f"model must be a NumPyro model function; got {kind}.")
-        precision.keep_conversions_apart()
+        conversions.keep_conversions_apart()
         self.function, self.given, self.predicting = function, arguments, predicting
         self.name = str(getattr(function, "__name__", "model"))
         self.converted: list[Path] = []
@@ -63,7 +63,7 @@ class Model:
 
     def traced(self, build: Callable[..., T], *args: Any) -> T:
         """`build(model, *args)`, which is made once for each precision and kind of arguments."""
-        key = build, precision.is_wide(), jax.tree.structure(args)
+        key = build, precision.is_float64(), jax.tree.structure(args)
         if key not in self._traces:  # what is already there need not wait for the lock
             with sites.model_lock:
                 if key not in self._traces:
@@ -89,7 +89,7 @@ class Model:
         width = sum(leaf.size for leaf in jax.tree.leaves(self.reference.code.results[wanted]))
         with self.precision():
             function = _evaluator(wanted, rules)
-            found = compute.map_in_turn(function, self.reference, dict(values), width=width)
+            found = sequential.map_rows(function, self.reference, dict(values), width=width)
         order = [site.name for site in self.layout.sites if site.name in found]
         return {name: found[name] for name in dict.fromkeys([*order, *found])}
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib.models import charts, density, discrete, guards, sites
+from flowlib.models import charts, density, discrete, guards, sequential, sites
 from flowlib.models.density import Charts
-from flowlib.models.errors import ModelError, explain
+from flowlib.models.errors import ModelError
 from flowlib.models.model import Model
 from flowlib.models.program import Program, Programs, in_use, run, shape_of
-from flowlib.runtime import checks, compute, precision
+from flowlib.runtime import checks, precision
+from flowlib.targets.posterior import entry_name
 
 
 class Posterior(eqx.Module):
@@ -29,8 +30,8 @@ class Posterior(eqx.Module):
     programs: Programs
     charts: dict[str, charts.Chart]
 
-    @staticmethod
-    def of(model: Model, charts: Charts) -> "Posterior":
+    @classmethod
+    def of(cls, model: Model, charts: Charts) -> Self:
         """The posterior in NumPyro's own coordinates, but for the sites that have a chart."""
         checks.dimension(model.layout.dim)
         if model.layout.having("discrete"):
@@ -38,25 +39,14 @@ class Posterior(eqx.Module):
                 discrete.check_plates(model.run)
         narrow = _trace(model, charts, wide=False, required=model.narrow)
         wide = None if model.narrow else _trace(model, charts, wide=True, required=narrow is None)
-        return Posterior(model, (narrow, wide), dict(charts))
+        return cls(model, (narrow, wide), dict(charts))
 
-    def with_charts(self, charts: Charts) -> "Posterior":
+    def with_charts(self, charts: Charts) -> Self:
         """The same posterior in other coordinates. Charts of the same kinds need no new trace."""
         kinds: Any = jax.tree.structure(dict(charts))
         if kinds == jax.tree.structure(self.charts):
-            return Posterior(self.model, self.programs, dict(charts))
-        return Posterior.of(self.model, charts)
-
-    def noncentred(self) -> "Posterior | None":
-        """See `Target.noncentred`."""
-        if self.charts or self.layout.having("discrete"):
-            return None
-        latents = self.layout.having("latent")
-        scalable = [site for site in latents if site.location_scale and not site.scan]
-        if not set(scalable) - {latents[0]}:  # the first has nothing to depend on
-            return None
-        zeros = {site.name: np.zeros(site.free_shape) for site in scalable}
-        return self.with_charts({name: charts.Conditional(z, z) for name, z in zeros.items()})
+            return type(self)(self.model, self.programs, dict(charts))
+        return self.of(self.model, charts)
 
     @property
     def layout(self) -> sites.Layout:
@@ -78,7 +68,7 @@ class Posterior(eqx.Module):
         """A label for each coordinate. "_raw" marks those that are measured from their parents."""
         raw = {name for name, own in self.charts.items() if isinstance(own, charts.Conditional)}
         return [
-            sites.entry_name(site.name + "_raw" * (site.name in raw), index)
+            entry_name(site.name + "_raw" * (site.name in raw), index)
             for site in self.layout.having("latent")
             for index in np.ndindex(site.free_shape)
         ]
@@ -126,11 +116,12 @@ class Posterior(eqx.Module):
         remedy = "Pass fewer points; for to_arviz, pass log_likelihood=False."
         checks.output(x.size // self.layout.dim, width, remedy)
         shared = self.programs, self.charts
-        return compute.map_model(_reader(wanted), shared, x, width=width)
+        return sequential.map_points(_reader(wanted), shared, x, width=width)
 
     def unconstrain(self, values: Mapping[str, Any]) -> Any:
-        """The points at which the latents have these values, or NaN outside a support."""
+        """The points at which the latents have these values."""
         latents = self.layout.having("latent")
+        values = checks.sites(values, [site.name for site in latents])
         first = values[latents[0].name]
         batch = first.shape[: max(first.ndim - len(latents[0].shape), 0)]
         for site in latents:
@@ -139,17 +130,21 @@ class Posterior(eqx.Module):
                     f"sites[{site.name!r}] must have shape {batch + site.shape}; "
                     f"got {values[site.name].shape}."
                 )
-        with jax.enable_x64(precision.is_wide() and not self.narrow):
+        with jax.enable_x64(precision.is_float64() and not self.narrow):
             program = self.model.traced(_unconstrainer, self.charts)
             packed = self.layout.pack(values)
-            return compute.map_model(_unconstrained, (program, self.charts), packed)
+            x = sequential.map_points(_unconstrained, (program, self.charts), packed)
+        if not checks.is_traced(x) and np.isnan(x).any():
+            name = self.coordinate_names[np.argwhere(np.isnan(x))[0, -1]]
+            raise ValueError(f"sites gives {name} a value outside its support.")
+        return x
 
     def draw_prior(self, rng: np.random.Generator, filler: np.ndarray) -> np.ndarray:
         """A prior draw for each row of `filler`, which supplies the `undrawable` coordinates."""
         with self.model.precision():
             shared = self.model.traced(_prior_sampler, self.charts), self.charts
             rows = checks.seeds(rng, len(filler)), filler
-            return np.asarray(compute.map_in_turn(_prior_draw, shared, rows), float)
+            return np.asarray(sequential.map_rows(_prior_draw, shared, rows), float)
 
     def in_order(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """These sites in the order in which the model reaches them."""
@@ -179,7 +174,7 @@ def _trace(model: Model, charts: Charts, *, wide: bool, required: bool) -> Progr
                 raise
             summing = "with its discrete latents summed out"
             where = summing if model.layout.having("discrete") else "on its arguments"
-            raise ModelError(explain("The model", error, where)) from error
+            raise ModelError(checks.explain("The model", error, where)) from error
 
 
 @functools.cache

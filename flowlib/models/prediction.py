@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from flowlib.models import codes, forward, groups, guards, mistakes, sites
+from flowlib.models import codes, forward, groups, guards, mistakes, sequential, sites
 from flowlib.models.arguments import Arguments
 from flowlib.models.charts import Pinned
 from flowlib.models.errors import ModelError
@@ -20,7 +20,7 @@ from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
 from flowlib.models.program import Program
 from flowlib.models.sites import Site
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks
 
 Draws = dict[str, np.ndarray]  # by site, with one row for each draw
 Row = tuple[Array, dict[str, Array]]  # a seed, and one draw of the fitted sites
@@ -93,21 +93,21 @@ def _simulate(
     few = jax.tree.map(lambda array: array[:CHECKED_ROWS], rows)
 
     def summaries(other: Model) -> Draws:
-        return compute.map_in_turn(_both_summaries, forward.trace(other, plan, values), few)[0]
+        return sequential.map_rows(_both_summaries, forward.trace(other, plan, values), few)[0]
 
     with model.precision():
         program = forward.trace(model, plan, values)
         if program.code.primitives & mistakes.INDEXING:
-            plain, changed = compute.map_in_turn(_both_summaries, program, few)
+            plain, changed = sequential.map_rows(_both_summaries, program, few)
             mistakes.check_indices(plain, changed)
             codes.check(model, plain, summaries, fitted)
-        found = compute.map_in_turn(_draws, program, rows, width=_width(model, plan.wanted))
+        found = sequential.map_rows(_draws, program, rows, width=_width(model, plan.wanted))
 
         unknown = {site.name for site in model.layout.having("latent", "discrete")} - values.keys()
         draws_afresh = unknown or plan.incomplete or not plan.keeps_data
         if draws_afresh and (constraints := _constraints(model, fitted, found["data"])):
-            first = compute.map_in_turn(_terms, program, rows)
-            second = compute.map_in_turn(_terms, program, (checks.seeds(rng, count), values))
+            first = sequential.map_rows(_terms, program, rows)
+            second = sequential.map_rows(_terms, program, (checks.seeds(rng, count), values))
             for name in constraints:
                 if not np.array_equal(first[name], second[name], equal_nan=True):
                     raise _tied(name, from_prior=fitted is None)
@@ -190,7 +190,7 @@ def _check_priors(
     rows = checks.seeds(np.random.default_rng(0), len(next(iter(few.values())))), kept
     with model.precision():
         program = forward.trace(model, plan._replace(compared=changed), kept)
-        now = compute.map_in_turn(_terms, program, rows)
+        now = sequential.map_rows(_terms, program, rows)
     before = fitted.evaluate("terms", few)
     for name, argument in changed.items():
         if not np.allclose(now[name], before[name], rtol=1e-5):

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from flowlib.models import guards
-from flowlib.runtime import jaxprs, precision
+from flowlib.models import guards, jaxprs
+from flowlib.runtime import operations, precision
 
 LIBRARIES = re.compile(r"[/\\](jax|numpyro|equinox|diffrax|lineax|optimistix)[/\\]")
 ADDRESSES = re.compile(r"0x[0-9a-f]+")  # in memory, as Python prints a function with them
@@ -28,7 +28,7 @@ class Code:
 
     def __init__(self, jaxpr: Any, results: Any, derivative: Callable[[], bytes | None]) -> None:
         self.jaxpr, self.results = jaxpr, results
-        self.primitives = jaxprs.primitives(jaxpr)
+        self.primitives = operations.primitives(jaxpr)
         self.opaque = guards.calls_outside_code(jaxpr)
         """Whether it calls Python as it runs, so that nothing can tell what it computes."""
         text = f"{jax.tree.structure(results)}{jaxpr}"
@@ -91,7 +91,7 @@ class Program(eqx.Module):
         """For each array of a result, whether it is computed with any of these primitives."""
         sources = set()
         for equation in self.code.jaxpr.eqns:
-            nested = map(jaxprs.primitives, jaxprs.inner(equation))
+            nested = map(operations.primitives, operations.inner(equation))
             if {equation.primitive.name}.union(*nested) & primitives:
                 sources.update(equation.outvars)
         return self._reached(wanted, sources)
@@ -99,9 +99,9 @@ class Program(eqx.Module):
     def _reached(self, wanted: str, reached: set[Any]) -> Any:
         jaxpr = self.code.jaxpr
         for equation in jaxpr.eqns:
-            if jaxprs.variables(equation.invars) & reached:
+            if operations.variables(equation.invars) & reached:
                 reached.update(equation.outvars)
-        depends = [bool(jaxprs.variables([atom]) & reached) for atom in jaxpr.outvars]
+        depends = [bool(operations.variables([atom]) & reached) for atom in jaxpr.outvars]
         return jax.tree.unflatten(jax.tree.structure(self.code.results), depends)[wanted]
 
 
@@ -111,7 +111,7 @@ Programs = tuple[Program | None, Program | None]  # in float32 and in float64, w
 def in_use(programs: Programs) -> Program:
     """The program in the caller's precision, or else the only one that there is."""
     narrow, wide = programs
-    chosen = (wide or narrow) if precision.is_wide() else (narrow or wide)
+    chosen = (wide or narrow) if precision.is_float64() else (narrow or wide)
     assert chosen is not None
     return chosen
 
@@ -149,9 +149,9 @@ def _owned(constant: Any) -> Any:
 
 def _has_own_derivative(jaxpr: Any) -> bool:
     """Whether it has a custom derivative that is not a library's."""
-    for equation in jaxprs.equations(jaxpr):
+    for equation in operations.equations(jaxpr):
         if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            source = str(jaxprs.inner(equation)[0].debug_info.func_src_info)
+            source = str(operations.inner(equation)[0].debug_info.func_src_info)
             if not LIBRARIES.search(source):
                 return True
     return False

@@ -16,7 +16,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
 from flowlib.models.charts import CORRELATED, LOCATION_SCALE, unwrapped
-from flowlib.models.errors import ModelError, explain
+from flowlib.models.errors import ModelError
 from flowlib.runtime import checks
 
 # NumPyro keeps one stack of handlers for the whole process, so two threads that run models at
@@ -139,7 +139,7 @@ def read_layout(run: Run, *, subsampling: bool = False, predicting: bool = False
     except ModelError:
         raise
     except Exception as error:
-        raise ModelError(explain("The model", error, watch.place)) from error
+        raise ModelError(checks.explain("The model", error, watch.place)) from error
     if not found[0].dim and not predicting:
         raise ModelError(
             "The model has no continuous latent site, so there is nothing to sample. "
@@ -240,11 +240,6 @@ def arrays(message: Message) -> dict[str, Array]:
         for path, leaf in leaves
         if not isinstance(leaf, str)
     }
-
-
-def entry_name(site: str, index: tuple[int, ...]) -> str:
-    """The label of one entry of a site, such as "theta[3]"."""
-    return f"{site}[{', '.join(map(str, index))}]" if index else site
 
 
 class _DataToJax(handlers.Messenger):

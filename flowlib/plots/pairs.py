@@ -10,18 +10,19 @@ from matplotlib.figure import Figure
 from scipy.spatial import KDTree
 
 from flowlib.inference.continuation import symmetry_of
-from flowlib.models.sites import entry_name
+from flowlib.models.description import constants
+from flowlib.models.targets import posterior_of
 from flowlib.plots import page
 from flowlib.plots.lines import curves
 from flowlib.plots.page import Html
 from flowlib.plots.palette import INK, colour
 from flowlib.results import clusters, corner
-from flowlib.results.interop import constants
 from flowlib.results.modes import mode_table
 from flowlib.results.result import Result
 from flowlib.results.scales import Scale, limits
 from flowlib.results.summary import moments
 from flowlib.targets.base import Target
+from flowlib.targets.posterior import entry_name
 
 MAX_DOTS = 4000
 MAX_NAMES, MOST_IN_A_CORNER = 4, 5
@@ -32,11 +33,12 @@ Results = Mapping[str, Result]  # by method, as the palette names them. The last
 
 def data(target: Target) -> Html:
     """A model's first observed site, against the first of its arguments that is as long."""
-    observed = {} if target.posterior is None else target.posterior.model.observations()
-    if target.posterior is None or not observed:
+    posterior = posterior_of(target)
+    observed = {} if posterior is None else posterior.model.observations()
+    if posterior is None or not observed:
         return page.text("This model has no observed site to draw.")
     name, y = next(iter(observed.items()))
-    given = constants(target.posterior.model, observed).items()
+    given = constants(posterior.model, observed).items()
     alike = ((label, x) for label, x in given if x.shape == y.shape)
     label, x = next(alike, ("row", np.arange(y.size)))
     stride = -(-y.size // MAX_DOTS)

@@ -77,7 +77,7 @@ def density(
     )
     # float32 is quicker, but cannot tell neighbouring pixels apart in a box far from the origin.
     is_far = max(map(abs, box)) > 1e3 * min(right - left, top - bottom)
-    with jax.enable_x64(is_far or precision.is_wide()):
+    with jax.enable_x64(is_far or precision.is_float64()):
         values = np.asarray(log_density(grid if is_far else grid.astype(np.float32)))
     finite = np.isfinite(values)
     peak = np.quantile(values[finite], 0.999) if finite.any() else 0.0

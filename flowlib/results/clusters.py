@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
+from flowlib.runtime import robust
+
 VALLEY_DEPTH = 16.0  # a valley is this many times less dense than the densest spot on each side
 LEAST_WINDOW = 10  # draws over which a density is measured
 WINDOWS = 150  # into which many draws are divided instead
@@ -13,7 +15,6 @@ NEIGHBOURS = 8  # nearest groups with which each is compared
 LEAST_GROUP = 10  # draws; a smaller group has no spread to speak of
 FAR = 8.0  # spreads from every other group, at which a smaller one is a mode all the same
 MOST_DRAWS = 20_000  # that are sorted to find a valley
-NORMAL_IQR = 1.349
 
 
 def label_modes(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -111,5 +112,5 @@ def _separation(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _robust(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    low, middle, high = np.quantile(x, [0.25, 0.5, 0.75], axis=0)
-    return middle, np.maximum((high - low) / NORMAL_IQR, 1e-100)
+    median, spread = robust.centre_and_spread(x, tail=0.25)
+    return median, np.maximum(spread, 1e-100)

@@ -16,6 +16,7 @@ from flowlib.results import scales
 from flowlib.results.scales import Scale
 from flowlib.results.statistics import is_constant
 from flowlib.results.summary import with_error_digits
+from flowlib.runtime import robust
 
 CONTOURS = 0.95, 0.68  # the share of a group's draws inside each
 INTERVAL = 0.16, 0.5, 0.84  # the quantiles in a title
@@ -190,8 +191,7 @@ def smoothed(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np
     cell = np.array([own[1] - own[0] for own in edges])
 
     # The kernel's width goes by a spread that a heavy tail does not inflate.
-    quartiles = np.quantile(sheared, [0.25, 0.75], axis=0)
-    spread = np.minimum(sheared.std(0), (quartiles[1] - quartiles[0]) / 1.349)
+    spread = np.minimum(sheared.std(0), robust.centre_and_spread(sheared, tail=0.25)[1])
     widths = np.maximum(SMOOTHING * spread * len(points) ** (-1 / 6) / cell, 1)
     density = gaussian_filter(counts, widths, mode="reflect")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowlib.models.sites import entry_name
+from flowlib.targets.posterior import entry_name
 
 # What a user calls things. A key is a site, an entry or a plate. A string is the name to show in
 # its place. A list names the entries along that plate, or along that site's first axis; a list of

@@ -3,35 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-
-from flowlib.models.model import Model
-from flowlib.models.posterior import Posterior
 
 Groups = dict[str, dict[str, np.ndarray]]
 UNDRAWN = ("observed_data", "constant_data")  # the groups with no chain or draw
 NOT_SITES = ("sample_stats", "constant_data")
 LEADING = ("chain", "draw")
-
-
-def model_groups(
-    posterior: Posterior, x: np.ndarray, predicted: Mapping[str, np.ndarray], log_likelihood: bool
-) -> Groups:
-    """The groups that need the model itself."""
-    observed = posterior.model.observations()
-    replicated = [site.name for site in posterior.layout.having("observed") if predicted]
-    groups = {
-        "observed_data": observed,
-        "constant_data": constants(posterior.model, observed),
-        "posterior_predictive": {name: predicted[name] for name in replicated},
-    }
-    if log_likelihood:
-        with jax.enable_x64(True):
-            groups["log_likelihood"] = posterior.in_order(
-                posterior.at(("pointwise",), x)["pointwise"]
-            )
-    return groups
 
 
 def to_arviz(
@@ -95,20 +72,6 @@ def _labelled(sets: dict[str, Any], coords: Mapping[str, Any]) -> dict[str, Any]
         group: data.assign_coords({a: labels.get(a, np.arange(n)) for a, n in data.sizes.items()})
         for group, data in sets.items()
     }
-
-
-def constants(model: Model, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The model's numeric arguments, other than the data that it observes."""
-    found = {}
-    for (path, column), data in model.given.named(model.function).columns().items():
-        if not (hasattr(data, "__array__") or np.isscalar(data) or isinstance(data, list)):
-            continue
-        array = np.asarray(data)
-        is_observed = any(np.array_equal(array, seen) for seen in observed.values())
-        if array.dtype.kind in "biuf" and not is_observed:
-            name = ".".join(map(str, path))
-            found[name if column is None else f"{name}.{column}"] = array
-    return found
 
 
 def _legal(name: str) -> str:

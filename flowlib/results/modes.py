@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flowlib.results import entries
-from flowlib.results.description import Description
 from flowlib.results.entries import Entry, Labels, Naming
 from flowlib.results.statistics import LEAST_DRAWS, is_constant, mean_ess
 from flowlib.results.summary import ROWS_PER_SITE, Summary, Table, data_frame, moments, site_table
+from flowlib.targets.posterior import Description
 
 if TYPE_CHECKING:
     import pandas

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from flowlib.results import corner, entries
 from flowlib.results.corner import Column, Group
-from flowlib.results.description import Description
 from flowlib.results.entries import Entry, Labels, Naming
 from flowlib.results.scales import Scale
 from flowlib.results.statistics import is_constant
 from flowlib.runtime import checks
+from flowlib.targets.posterior import Description
 
 FEWEST_ENTRIES, MOST_ENTRIES = 4, 8  # that are shown by default, where the model has so many
 MAX_ENTRIES = 16

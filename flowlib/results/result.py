@@ -5,16 +5,14 @@ import functools
 import importlib
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from flowlib.flows import Flow
-from flowlib.models import labels, mistakes, prediction
 from flowlib.results import clusters, interop, modes
-from flowlib.results.description import Description
 from flowlib.results.entries import Labels
 from flowlib.results.modes import Mode
 from flowlib.results.problems import Problem, chain_problems, rounding_problems
@@ -23,6 +21,7 @@ from flowlib.results.summary import ROWS_PER_SITE, Summary, data_frame, site_tab
 from flowlib.runtime import checks
 from flowlib.targets import signature
 from flowlib.targets.base import Target, check_target
+from flowlib.targets.posterior import Description, Sites
 from flowlib.targets.signature import Signature
 
 if TYPE_CHECKING:
@@ -42,26 +41,6 @@ SAMPLERS = {
 }
 
 PlainData = dict[str, Any]  # arrays, flows, numbers and text, in dicts and tuples
-
-
-class Sites(NamedTuple):
-    """What the model makes of the draws."""
-
-    values: dict[str, np.ndarray]
-    rounded: dict[str, np.ndarray]
-    """For each latent, the draws in which it has been rounded to a bound."""
-
-    @staticmethod
-    def at(target: Target, x: np.ndarray, seed: int) -> "Sites":
-        """The sites at points shaped (chain, draw, dim). `seed` is for any discrete ones."""
-        if (posterior := target.posterior) is None:
-            return Sites({"x": x}, {})
-        with jax.enable_x64(True):
-            found = posterior.sites_at(x)
-            values = found["latents"] | found["deterministic"]
-            if posterior.layout.having("discrete"):
-                values = labels.complete(posterior.model, values, seed)
-        return Sites(posterior.in_order(values), found["rounded"])
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -114,7 +93,7 @@ class Result:
     ) -> "Result":
         """A result with no draws yet."""
         x, seed = np.zeros((num_chains, 0, target.dim)), int(rng.integers(2**32))
-        description = Description.of(target)
+        description = target.describe()
         return Result(method, target, flow, x, {}, num_gradients, {}, description, seed, (), notes)
 
     def lengthened(
@@ -142,7 +121,7 @@ class Result:
         """The values behind `samples`, which are computed when first asked for."""
         if self.stored is not None:
             return self.stored
-        return Sites.at(self.target, self.unconstrained, self.seed)
+        return self.target.sites(self.unconstrained, self.seed)
 
     @functools.cached_property
     def diagnostics(self) -> dict[str, Convergence]:
@@ -286,9 +265,8 @@ class Result:
         if (posterior := self.require_target("predict").posterior) is None:
             raise TypeError("predict needs a NumPyro model, and this result is of a plain Target.")
         rng, batch = checks.generator(key), self.unconstrained.shape[:2]
-        mistakes.check_unchanged(posterior, self.unconstrained[:, -1])
-        model = prediction.with_arguments(posterior.model, model_args, model_kwargs)
-        drawn = prediction.from_posterior(rng, posterior, model, self._rows)
+        last_draws = self.unconstrained[:, -1]
+        drawn = posterior.predict(rng, last_draws, self._rows, model_args, model_kwargs)
         if broken := [name for name, value in drawn.items() if np.isnan(value).any()]:
             message = f"Some predictions of {broken[0]} are NaN. Check model_args for NaN."
             warnings.warn(message, stacklevel=2)
@@ -311,7 +289,7 @@ class Result:
         groups = {"posterior": self.samples, "sample_stats": self.stats}
         predicted = {} if posterior_predictive is None else self.predict(posterior_predictive)
         if self.target is not None and (posterior := self.target.posterior) is not None:
-            groups |= interop.model_groups(posterior, self.unconstrained, predicted, log_likelihood)
+            groups |= posterior.arviz_groups(self.unconstrained, predicted, log_likelihood)
         return interop.to_arviz(groups, self.description.plates, coords or {}, dims or {})
 
     def require_target(self, action: str) -> Target:

@@ -11,7 +11,7 @@ import numpy as np
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy.special import ndtri
 
-from flowlib.runtime import compute
+from flowlib.runtime import threads
 
 LEAST_DRAWS = 8  # in a chain, for any diagnostic
 # An entry that varies by less than this share of itself is constant: in float64, and in float32.
@@ -66,7 +66,7 @@ def convergence(draws: np.ndarray) -> Convergence:
     if draws.shape[1] >= LEAST_DRAWS and len(varying):
         width = max(1, NUMBERS_AT_ONCE // (draws.shape[0] * draws.shape[1]))
         groups = [varying[start : start + width] for start in range(0, len(varying), width)]
-        found = compute.parallel(lambda group: _diagnose(columns[..., group]), groups)
+        found = threads.parallel(lambda group: _diagnose(columns[..., group]), groups)
         out[:, varying] = np.concatenate(found, axis=1)
     return Convergence(*out.reshape(3, *draws.shape[2:]))
 

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from flowlib.results.description import Description
 from flowlib.results.problems import Problem
-from flowlib.results.result import Result, Sites
+from flowlib.results.result import Result
+from flowlib.targets.posterior import Description, Sites
 
 Tree = dict[str, Any]
 

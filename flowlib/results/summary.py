@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flowlib.results import entries
-from flowlib.results.description import Description
 from flowlib.results.entries import Labels, Naming
 from flowlib.results.statistics import Convergence, constant_value, is_constant
+from flowlib.targets.posterior import Description
 
 if TYPE_CHECKING:
     import pandas

@@ -4,7 +4,7 @@ import contextlib
 import decimal
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -191,6 +191,36 @@ def instance(name: str, value: Any, kind: type, remedy: str) -> None:
     """Refuse a value of another type."""
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}; got {_brief(value)}. {remedy}")
+
+
+def is_number_list(value: object) -> bool:
+    """Whether a value is a list, possibly nested, that stands for an array."""
+    if not isinstance(value, list) or not value:
+        return False
+    if isinstance(value[0], list):
+        return all(is_number_list(row) and len(row) == len(value[0]) for row in value)
+    return all(isinstance(item, int | float | np.number | np.bool_) for item in value)
+
+
+def sites(given: object, names: Sequence[str]) -> dict[str, Any]:
+    """The values of these named sites, as floating-point arrays."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"sites must be a dict; got {_brief(given)}. Give one array for each name.")
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(f"sites lacks {missing[0]!r}. Give a value for each of {list(names)}.")
+    return {name: floats(f"sites[{name!r}]", given[name]) for name in names}
+
+
+def explain(what: str, error: Exception, where: str) -> str:
+    """One line on why a user's function failed."""
+    cause = str(error).strip().partition("\n")[0]
+    advice = ""
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        advice = (
+            " Use jax.numpy on latent values and on arrays that they index, and jnp.where in "
+            "place of `if`."
+        )
+    return f"{what} raised {type(error).__name__} {where}: {cause}{advice}"
 
 
 def _is_real(entry: Any) -> bool:

@@ -1,66 +1,70 @@
-"""`jax.jit` as flowlib needs it: quick to compile, safe on a CPU, and bounded in memory."""
+"""`jax.jit` with a bounded number of compiled programs.
+
+A compiled program holds megabytes and dozens of memory maps, of which a Linux process may have
+65,000. `jax.jit` keeps one for every shape of data that it has seen, so a server or a simulation
+study that fits many data sets would grow until it crashed. Here only the latest programs are kept.
+docs/benchmarks.md has the measurement, under "What the core's machinery saves".
+"""
 
 import collections
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
 
-from flowlib.runtime import jaxprs, linalg, precision, stopping
+from flowlib.runtime import precision, stopping, xla
 
-# A compiled program holds megabytes and scores of memory maps, of which a process may have only
-# 65,000. JAX would keep one for every shape of data that it has ever seen.
+Output = TypeVar("Output")
+
 MAX_PROGRAMS = 96
 
-# Later versions of XLA fuse small loops themselves, and lack one of the options below.
-OLDER_XLA = jax.__version_info__ <= (0, 10, 2)
-LARGE_OPERATION = 2**17  # numbers; past this, XLA's threads and library calls pay for themselves
-LARGE_SCATTER = 8000  # updates; past this, XLA's newer code generator is twice as fast
-UNFUSABLE = jaxprs.FACTORISATIONS | {
-    "approx_top_k", "conv_general_dilated", "debug_callback", "debug_print", "ffi_call", "fft",
-    "io_callback", "pure_callback", "rng_bit_generator", "sort", "top_k",
-}  # fmt: skip
 
-
-class _Program:
+class _Program(Generic[Output]):
     """One function for one signature. Threads that need it at once wait for one compilation."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.lock, self.ready = function, threading.Lock(), False
+    def __init__(self, function: Callable[..., Output]) -> None:
+        self.function = function
+        self.is_compiled = False
+        self.lock = threading.Lock()
 
-    def __call__(self, leaves: Sequence[Any]) -> Any:
-        if not self.ready:
-            with self.lock:
-                if not self.ready:
-                    self.function, self.ready = _compile(self.function, leaves), True
+    def __call__(self, leaves: Sequence[object]) -> Output:
+        with self.lock:
+            if not self.is_compiled:
+                self.function = xla.compile_for(self.function, leaves)
+                self.is_compiled = True
         return self.function(*leaves)
 
 
-_programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()
-_registry = threading.Lock()
+_programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()  # oldest first
+_programs_lock = threading.Lock()
 
 
-def compiled(function: Callable[..., Any], *, static: int = 0) -> Callable[..., Any]:
-    """`jax.jit` for a function that is only ever called from the host, never while tracing.
+def compiled(function: Callable[..., Output], *, num_static: int = 0) -> Callable[..., Output]:
+    """`jax.jit` for a function that is only ever called from Python, never while tracing.
 
-    The first `static` arguments are not arrays, and are part of the compilation's key.
+    Each call first checks that its work is still wanted: see `stopping`.
+
+    Args:
+        function: Its arguments are positional, and are pytrees of arrays.
+        num_static: How many of the first arguments are not arrays. They must be hashable, and each
+            value of them has its own program.
     """
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Output:
         stopping.check()
-        fixed = args[:static]
-        leaves, structure = jax.tree.flatten(args[static:])
-        key = function, fixed, structure, precision.is_wide(), *map(_signature, leaves)
-        with _registry:
-            program = _programs.pop(key, None) or _Program(
-                functools.partial(_from_leaves, function, fixed, structure)
-            )
-            _programs[key] = program
+        static = args[:num_static]
+        leaves, structure = jax.tree.flatten(args[num_static:])
+        key = function, static, structure, precision.is_float64(), *map(_signature, leaves)
+        with _programs_lock:
+            if key not in _programs:
+                _programs[key] = _Program(
+                    functools.partial(_of_leaves, function, static, structure)
+                )
+            _programs.move_to_end(key)
+            program = _programs[key]
             if len(_programs) > MAX_PROGRAMS:
                 _programs.popitem(last=False)
         return program(leaves)
@@ -68,92 +72,19 @@ def compiled(function: Callable[..., Any], *, static: int = 0) -> Callable[..., 
     return call
 
 
-def one_cpu() -> bool:
-    """Whether JAX has a single CPU device, whose cores are best filled by threads."""
-    return jax.device_count() == 1 and jax.default_backend() == "cpu"
-
-
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: object) -> Hashable:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return leaf.shape, leaf.dtype
-    kind: Any = type(leaf)
-    return kind
+    return type(leaf).__name__
 
 
-def _from_leaves(function: Callable[..., Any], fixed: Any, structure: Any, *leaves: Any) -> Any:
+def _of_leaves(
+    function: Callable[..., Output],
+    static: tuple[object, ...],
+    structure: jax.tree_util.PyTreeDef,
+    *leaves: jax.Array,
+) -> Output:
     # An accelerator's default rounds the factors of a matrix product to about ten bits, which
     # breaks a flow's round trip and a density's gradient.
     with jax.default_matmul_precision("highest"):
-        return function(*fixed, *structure.unflatten(leaves))
-
-
-def _compile(function: Callable[..., Any], leaves: Sequence[Any]) -> Callable[..., Any]:
-    traced = jax.jit(function)
-    if jax.default_backend() != "cpu":
-        return _ready(traced, leaves)
-    jaxpr = traced.trace(*leaves).jaxpr
-    if jaxprs.primitives(jaxpr) & linalg.RULES.keys():
-        traced = jax.jit(jaxprs.rewritten(traced, linalg.RULES))
-        jaxpr = traced.trace(*leaves).jaxpr
-    # XLA hands reductions to its YNN library, which ran the gradients of ordinary likelihoods
-    # about three times slower than XLA's own loops.
-    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
-    if OLDER_XLA and not _has_large_scatter(jaxpr):
-        # These halve the time to compile, which is most of a small run.
-        options |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
-        if _suits_fusing(jaxpr):
-            fused = _ready(jax.jit(_fused(traced), compiler_options=options), leaves)
-            return lambda *leaves: fused(*leaves)[1]
-    return _ready(jax.jit(traced, compiler_options=options), leaves)
-
-
-def _ready(jitted: Any, leaves: Sequence[Any]) -> Callable[..., Any]:
-    lowered = jitted.lower(*leaves)
-    stopping.check()  # XLA cannot be interrupted once it has begun
-    lowered.compile()  # which the first call then finds
-    return jitted
-
-
-def _has_large_scatter(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name.startswith("scatter") and jaxprs.size(equation) > LARGE_SCATTER
-        for equation in jaxprs.equations(jaxpr)
-    )
-
-
-def _suits_fusing(jaxpr: Any) -> bool:
-    """Whether a program is a loop of small operations, all of which XLA can generate code for."""
-    names = jaxprs.primitives(jaxpr)
-    if not one_cpu() or names & UNFUSABLE or not names & {"while", "scan"}:
-        return False
-    plain = (equation for equation in jaxprs.equations(jaxpr) if not jaxprs.inner(equation))
-    return all(jaxprs.size(equation) <= LARGE_OPERATION for equation in plain)
-
-
-def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a call as XLA marks its own small loops, so that it becomes one machine function.
-
-    Otherwise each operation is dispatched alone, which for a small model is most of the time.
-    XLA aborts if such a call has a parameter that nothing reads. So empty arrays are not passed,
-    and one number from each other array is returned, which no optimisation can remove.
-    """
-
-    def call(*leaves: Any) -> tuple[Any, Any]:
-        def reading_all(*passed: Any) -> tuple[Any, Any]:
-            own = iter(passed)
-            whole = [
-                next(own) if leaf.size else np.zeros(leaf.shape, leaf.dtype) for leaf in leaves
-            ]
-            firsts = [_words(leaf).ravel()[0].astype(np.float32) for leaf in passed]
-            return jnp.stack(firsts), function(*whole)
-
-        firsts, results = jax.jit(reading_all)(*(leaf for leaf in leaves if leaf.size))
-        return set_xla_metadata(firsts, xla_cpu_small_call="true", inlineable="false"), results
-
-    return call
-
-
-def _words(leaf: Any) -> Any:
-    return (
-        jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf.real
-    )
+        return function(*static, *structure.unflatten(leaves))

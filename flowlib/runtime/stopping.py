@@ -1,7 +1,7 @@
 """Ending work that nobody is waiting for any more.
 
 A thread cannot be killed, so long work checks for itself, before each compiled call, whether it is
-still wanted. That ends a job of `compute.parallel` after Ctrl-C, and a notebook's fit once the
+still wanted. That ends a job of `threads.parallel` after Ctrl-C, and a notebook's fit once the
 reader has changed its settings.
 """
 

@@ -1,170 +1,232 @@
-"""Running the kernel: a few long chains or a crowd of short ones, in compiled chunks."""
+"""Running a Markov kernel on many chains, in compiled chunks.
 
-import dataclasses
+Chains are run in *groups*. The chains of a group go one after another and tune one step size
+together, and the groups go side by side, on cores or on devices. `nuts` and `neutra` give each
+chain a group of its own. `infer` shares thousands of short chains among a few groups.
+"""
+
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
-from flowlib.runtime import checks, compute
+from flowlib.runtime import batching, checks, devices, threads
+from flowlib.runtime.arrays import AnyArray
+from flowlib.runtime.compiling import compiled
 from flowlib.sampling import splitmix
-from flowlib.sampling.kernel import Info, Kernel, Moves, Transitions, Tuning
+from flowlib.sampling.kernel import Info
+from flowlib.sampling.tuning import Tuning
 
-MAX_ROWS = 1024  # transitions in one call
-NUMBERS_PER_CALL = 2**17  # in the positions that a call records
-# Multiplications in one call if every tree is as long as it may be: about a second. Between calls
+MAX_ROWS = 1024  # transitions in one chunk
+NUMBERS_PER_CHUNK = 2**17  # in the positions that a chunk records
+# Multiplications in one chunk if every tree is as long as it may be: about a second. Between chunks
 # Ctrl-C is seen. The clock has no say, so that results repeat.
-WORK_PER_CALL = 3e9
+WORK_PER_CHUNK = 3e9
 DENSITIES_PER_GRADIENT = 3  # how a density with no gradient is counted
-DTYPES = Info._make([*[float] * 7, int, int, bool])
+NOT_FLOATS = {"n_steps": int, "tree_depth": int, "diverging": bool}  # among the fields of `Info`
+
+
+class HasPosition(Protocol):
+    @property
+    def position(self) -> Array: ...
+
+
+State = TypeVar("State", bound=HasPosition)
+
+
+class Transitions(Protocol[State]):
+    """The moves of one chain, as `kernel.Transitions` has them."""
+
+    def start(self, position: Array, /) -> State: ...
+
+    def step(
+        self, key: Array, index: Array, state: State, tuning: Tuning, /
+    ) -> tuple[State, Tuning, Info]: ...
+
+
+class MarkovKernel(Protocol):
+    """A pytree of arrays from which the moves are made, such as `kernel.Kernel`."""
+
+    def transitions(self, dim: int) -> Transitions: ...
 
 
 class Trace(NamedTuple):
     """Transitions, with each array shaped (chain, step, ...)."""
 
-    y: np.ndarray
+    positions: np.ndarray
     info: Info
 
 
-def start_tuning(step_size: Any, inverse_mass: np.ndarray) -> Tuning:
-    """Tuning for lanes whose step sizes begin a new search, with one row of masses for each."""
-    log_step = np.log(step_size) + np.zeros(len(inverse_mass))
-    ones, zeros = np.ones_like(log_step), np.zeros_like(log_step)
-    return Tuning(inverse_mass, log_step, log_step, ones, zeros, log_step + np.log(2))
+class Groups(NamedTuple):
+    """Some groups of chains. Each array has the group as its first axis."""
+
+    tuning: Tuning
+    seeds: AnyArray
+    """Two words for each chain, from which the key of each of its transitions is made."""
+    positions: AnyArray
 
 
-def tuned_steps(tuning: Tuning) -> np.ndarray:
-    """The step size that each lane has settled on."""
-    return np.exp(tuning.mean_log_step)
+class Chunk(NamedTuple):
+    """What one compiled call does in each group. These are data, so any sizes compile once."""
+
+    num_chains: np.int32
+    first_step: np.int32
+    num_steps: np.int32
 
 
 def advance(
     rng: np.random.Generator,
-    kernel: Kernel,
+    kernel: MarkovKernel,
     tuning: Tuning,
-    y: np.ndarray,
-    steps: int,
+    positions: np.ndarray,
+    num_steps: int,
     *,
-    depth: int,
-    cost: float,
+    work: float,
 ) -> tuple[Tuning, Trace]:
-    """`steps` transitions from each row of y. `cost` is the arithmetic of one gradient.
+    """Make some transitions of every chain. Returns the new tuning, and the transitions.
 
-    The rows are shared among as many lanes as `tuning` has. A lane's chains take turns and tune one
-    step size together. Lanes run side by side, on cores or on devices.
+    Args:
+        rng: The source of the chains' seeds.
+        kernel: The moves.
+        tuning: With a row for each group. The chains are shared equally among the groups.
+        positions: Where the chains are, shaped (chain, dim).
+        num_steps: How many transitions each makes.
+        work: About the most multiplications that one transition can take.
     """
-    lanes, (count, dim) = len(tuning.log_step), y.shape
-    per_lane = math.ceil(count / lanes)
-    y = np.resize(y, (lanes, per_lane, dim))
-    seeds = checks.seeds(rng, lanes * per_lane).reshape(lanes, per_lane, 2)
-    kernel = jax.device_put(kernel._replace(moves=_typed(kernel.moves)))
-    plan = _plan(kernel.moves, per_lane, steps, dim, depth, cost)
+    num_groups = len(tuning.log_step_size)
+    num_chains, dim = positions.shape
+    per_group = math.ceil(num_chains / num_groups)
+    groups = Groups(
+        tuning,
+        checks.seeds(rng, num_groups * per_group).reshape(num_groups, per_group, 2),
+        np.resize(positions, (num_groups, per_group, dim)),  # any spare places repeat some chains
+    )
+    kernel = jax.device_put(kernel)
 
-    def run_lanes(own: tuple[Tuning, np.ndarray, np.ndarray]) -> tuple[Tuning, np.ndarray]:
-        return _run(kernel, depth, plan, steps, *own)
+    def run(groups: Groups) -> tuple[Tuning, np.ndarray]:
+        return _in_chunks(kernel, groups, num_steps, work)
 
-    if compute.one_cpu():  # apart, no lane waits for another's longer tree
-        each = [jax.tree.map(lambda a, i=i: a[i : i + 1], (tuning, seeds, y)) for i in range(lanes)]
-        found = compute.parallel(run_lanes, each)
-        tuning, record = jax.tree.map(lambda *leaves: np.concatenate(leaves), *found)
+    if devices.is_one_cpu():  # in threads, so that no group waits for another's longer tree
+        singles = [_rows_of(groups, slice(k, k + 1)) for k in range(num_groups)]
+        results = threads.parallel(run, singles)
+        tuning, record = jax.tree.map(lambda *arrays: np.concatenate(arrays), *results)
     else:
-        tuning, record = run_lanes((tuning, seeds, y))
-    record = record.reshape(lanes * per_lane, steps, -1)[:count]
-    columns = np.moveaxis(record[..., dim:], -1, 0)
-    info = Info(*(column.astype(kind) for column, kind in zip(columns, DTYPES, strict=True)))
-    return tuning, Trace(record[..., :dim], info)
+        tuning, record = run(groups)
+
+    record = record.reshape(num_groups * per_group, num_steps, -1)[:num_chains]
+    columns = {
+        name: record[..., dim + k].astype(NOT_FLOATS.get(name, float))
+        for k, name in enumerate(Info._fields)
+    }
+    return tuning, Trace(record[..., :dim], Info(**columns))
 
 
-def gradients(moves: Moves, info: Info) -> int:
-    """What these transitions cost."""
-    densities = info.n_steps.size * (moves.jumps + moves.swaps)
+def gradients(info: Info, num_proposals: int) -> int:
+    """What these transitions cost, if each also weighed this many proposals."""
+    densities = info.n_steps.size * num_proposals
     return int(info.n_steps.sum()) + math.ceil(densities / DENSITIES_PER_GRADIENT)
 
 
-def statistics(moves: Moves, info: Info) -> dict[str, np.ndarray]:
+def statistics(info: Info, *, jumps: bool) -> dict[str, np.ndarray]:
     """What a result keeps of its transitions."""
     stats = info._asdict()
     del stats["proposed"]
-    if not moves.jumps:
+    if not jumps:
         del stats["jump_acceptance_rate"], stats["log_weight"]
-    rate = np.where(info.tree_depth > 0, info.acceptance_rate, info.jump_acceptance_rate)
-    return stats | {"acceptance_rate": rate, "trees": 1 * (info.tree_depth > 0)}
+    has_tree = info.tree_depth > 0
+    stats["acceptance_rate"] = np.where(has_tree, info.acceptance_rate, info.jump_acceptance_rate)
+    stats["trees"] = has_tree.astype(int)
+    return stats
 
 
 def end_to_end(traces: list[Trace]) -> Trace:
     """Traces of the same chains, one after another."""
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=1), *traces)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1), *traces)
 
 
-class _Plan(NamedTuple):
-    rows: int  # the length of the compiled buffers
-    chains: int  # in one call
-    steps: int  # of each of them
-
-
-def _plan(moves: Moves, chains: int, steps: int, dim: int, depth: int, cost: float) -> _Plan:
-    rows = max(1, min(MAX_ROWS, NUMBERS_PER_CALL // dim))
-    longest = min(2**depth, int(moves.max_leapfrogs)) / int(moves.tree_period)
-    affordable = WORK_PER_CALL / (cost * (longest + int(moves.jumps + moves.swaps)))
-    most = int(np.clip(affordable, 1, rows))
-    return _Plan(rows, min(chains, max(1, most // max(steps, 1))), max(1, min(steps, most)))
-
-
-def _run(
-    kernel: Kernel, depth: int, plan: _Plan, steps: int, tuning: Tuning, seeds: Any, y: np.ndarray
+def _in_chunks(
+    kernel: MarkovKernel, groups: Groups, num_steps: int, work: float
 ) -> tuple[Tuning, np.ndarray]:
-    """Every transition of some lanes, shaped (lane, chain, step, position and info)."""
-    lanes, chains, dim = y.shape
-    record = np.empty((lanes, chains, steps, dim + len(Info._fields)))
-    for first_chain in range(0, chains, plan.chains):
-        own = slice(first_chain, first_chain + plan.chains)
-        count, position = len(range(chains)[own]), y[:, own]
-        for first in range(0, steps, plan.steps):
-            size = min(plan.steps, steps - first)
-            padding = [(0, 0), (0, plan.rows - count), (0, 0)]
-            each = tuning, np.pad(seeds[:, own], padding), np.pad(position, padding)
-            extent = np.array([count, first, size], np.int32)
-            tuning, rows = compute.to_host(_chunks(depth, (kernel, extent), each))
-            found = rows[:, : count * size].reshape(lanes, count, size, -1)
-            record[:, own, first : first + size], position = found, found[:, :, -1, :dim]
+    """Every transition of some groups, shaped (group, chain, step, position and then info)."""
+    num_groups, num_chains, dim = groups.positions.shape
+    num_rows = max(1, min(MAX_ROWS, NUMBERS_PER_CHUNK // dim))  # of the compiled buffers
+    affordable = int(np.clip(WORK_PER_CHUNK / work, 1, num_rows))
+    steps_at_once = max(1, min(num_steps, affordable))
+    chains_at_once = affordable // steps_at_once
+
+    tuning = groups.tuning
+    record = np.empty((num_groups, num_chains, num_steps, dim + len(Info._fields)))
+    for first_chain in range(0, num_chains, chains_at_once):
+        chains = slice(first_chain, first_chain + chains_at_once)
+        positions = groups.positions[:, chains]
+        count = positions.shape[1]
+        padding = [(0, 0), (0, num_rows - count), (0, 0)]
+        seeds = np.pad(groups.seeds[:, chains], padding)
+
+        for first_step in range(0, num_steps, steps_at_once):
+            size = min(steps_at_once, num_steps - first_step)
+            chunk = Chunk(np.int32(count), np.int32(first_step), np.int32(size))
+            padded = Groups(tuning, seeds, np.pad(positions, padding))
+            tuning, rows = jax.device_get(_compiled_chunk(kernel, chunk, padded))
+
+            found = rows[:, : count * size].reshape(num_groups, count, size, -1)
+            record[:, chains, first_step : first_step + size] = found
+            positions = found[:, :, -1, :dim]
     return tuning, record
 
 
-def _chunk(depth: int, shared: tuple[Kernel, Array], lane: Any) -> tuple[Tuning, Array]:
-    """Transitions `first` to `first + size` of each of the first `count` chains of a lane."""
-    (kernel, (count, first, size)), (tuning, seeds, starts) = shared, lane
-    transitions = Transitions(kernel, depth, starts.shape[1])
+def _chunk_of_one_group(kernel: MarkovKernel, chunk: Chunk, group: Groups) -> tuple[Tuning, Array]:
+    """The group's new tuning, and a row for each transition, chain by chain."""
+    num_rows, dim = group.positions.shape
+    transitions = kernel.transitions(dim)
 
     def run_chain(chain: Array, carry: tuple[Tuning, Array]) -> tuple[Tuning, Array]:
-        def step(index: Array, carry: tuple[Any, Tuning, Array]) -> tuple[Any, Tuning, Array]:
+        chain_key = splitmix.key(group.seeds[chain])
+
+        def step(
+            offset: Array, carry: tuple[HasPosition, Tuning, Array]
+        ) -> tuple[HasPosition, Tuning, Array]:
             state, tuning, record = carry
-            key = jax.random.fold_in(splitmix.key(seeds[chain]), first + index)
-            state, tuning, info = transitions.step(key, first + index, state, tuning)
-            row = jnp.concatenate([state.y, jnp.array(info, float)])
-            return state, tuning, record.at[chain * size + index].set(row)
+            index = chunk.first_step + offset
+            key = jax.random.fold_in(chain_key, index)
+            state, tuning, info = transitions.step(key, index, state, tuning)
+            row = jnp.concatenate([state.position, jnp.array(info, float)])
+            return state, tuning, record.at[chain * chunk.num_steps + offset].set(row)
 
-        return jax.lax.fori_loop(0, size, step, (transitions.entering(starts[chain]), *carry))[1:]
+        start = transitions.start(group.positions[chain])
+        _, tuning, record = jax.lax.fori_loop(0, chunk.num_steps, step, (start, *carry))
+        return tuning, record
 
-    record = jnp.zeros((len(starts), starts.shape[1] + len(Info._fields)))
-    return jax.lax.fori_loop(0, count, run_chain, (tuning, record))
-
-
-def _lanes(depth: int, shared: Any, each: Any) -> Any:
-    def run(shared: Any, lane: Any) -> Any:
-        return _chunk(depth, shared, lane)
-
-    if compute.one_cpu():  # there is one lane, and under `vmap` both sides of a branch would run
-        return jax.tree.map(lambda a: a[None], run(shared, jax.tree.map(lambda a: a[0], each)))
-    return compute.gather(compute.side_by_side(run, shared, each))
+    record = jnp.zeros((num_rows, dim + len(Info._fields)))
+    return jax.lax.fori_loop(0, chunk.num_chains, run_chain, (group.tuning, record))
 
 
-def _typed(moves: Moves) -> Moves:
-    """With one type for each field, however it was written, so that all share a compilation."""
-    fields = dataclasses.fields(Moves)
-    return Moves(*(np.asarray(getattr(moves, f.name), type(f.default)) for f in fields))
+def _chunk_of_groups(kernel: MarkovKernel, chunk: Chunk, groups: Groups) -> tuple[Tuning, Array]:
+    if devices.is_one_cpu():  # there is one group, and under `vmap` both sides of a branch run
+        found = _chunk_of_one_group(kernel, chunk, _rows_of(groups, 0))
+        return jax.tree.map(lambda array: array[None], found)
+
+    def on_one_device(kernel: MarkovKernel, chunk: Chunk, groups: Groups) -> tuple[Tuning, Array]:
+        return batching.vmap(lambda group: _chunk_of_one_group(kernel, chunk, group), groups)
+
+    # Each device runs its own loops, so none waits for another until the end.
+    whole, split = PartitionSpec(), PartitionSpec("batch")
+    on_all_devices = jax.shard_map(
+        on_one_device,
+        mesh=devices.mesh_for(len(groups.positions)),
+        in_specs=(whole, whole, split),
+        out_specs=split,
+        check_vma=False,
+    )
+    return devices.gather(on_all_devices(kernel, chunk, groups))
 
 
-_chunks = compute.compiled(_lanes, static=1)
+def _rows_of(groups: Groups, index: int | slice) -> Groups:
+    return jax.tree.map(lambda array: array[index], groups)
+
+
+_compiled_chunk = compiled(_chunk_of_groups)

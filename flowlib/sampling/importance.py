@@ -9,13 +9,11 @@ from jax import Array
 from scipy.special import logsumexp, softmax
 
 from flowlib.flows.base import Flow
-from flowlib.models import mistakes
 from flowlib.results.problems import Problem
-from flowlib.results.result import Sites
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks
 from flowlib.sampling.coverage import cut_off, refuse_folds
 from flowlib.sampling.weights import MAX_PARETO_K, efficiency, pareto_k, systematic
-from flowlib.targets.base import Target, check_somewhere_finite, check_start, check_target
+from flowlib.targets.base import Target, check_start, check_target, nowhere_finite
 
 Samples = np.ndarray | dict[str, np.ndarray]
 
@@ -42,7 +40,7 @@ class WeightedDraws:
         """
         if self.model is None:
             return self.unconstrained
-        sites = Sites.at(self.model, self.unconstrained[None], self.seed)
+        sites = self.model.sites(self.unconstrained[None], self.seed)
         return {name: draws[0] for name, draws in sites.values.items()}
 
     @property
@@ -102,15 +100,15 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
     """
     check_target(target).check_flow(flow)
     with jax.enable_x64(True):
-        x, log_q = compute.to_host(flow.sample_and_log_prob(key, n))
+        x, log_q = jax.device_get(flow.sample_and_log_prob(key, n))
         refuse_folds(log_q)
         findings = cut_off(target, flow)
         x = np.nan_to_num(x)
         log_p = np.asarray(target.log_density(x))
         if np.isfinite(log_p).any():
             check_start(target, x, log_p)
-        else:
-            check_somewhere_finite(target)  # and if it is, the flow is at fault
+        elif target.why_not_finite():  # otherwise the flow is at fault
+            raise nowhere_finite(target)
         log_weights = log_p - log_q
         log_weights[np.isnan(log_weights)] = -np.inf
         if not np.isfinite(log_weights.max()):
@@ -120,7 +118,8 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
             )
         # Padded labels scale the whole density, which would show in the evidence. Where that is no
         # constant, the evidence is the integral of the density as NumPyro has it.
-        log_weights -= np.nan_to_num(mistakes.log_surplus(target.posterior, x[np.isfinite(log_p)]))
+        if target.posterior is not None:
+            log_weights -= np.nan_to_num(target.posterior.log_surplus(x[np.isfinite(log_p)]))
     model = None if target.posterior is None else target
     seed = int(checks.generator(key).integers(2**32))
     return WeightedDraws(x, log_weights, tuple(findings), model, seed)

@@ -6,21 +6,16 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from flowlib.flows.parts import Part, added, frozen
 from flowlib.flows.units import NO_KNEE, Warp, centre_and_spread, fit_warp, squash
 from flowlib.runtime import checks, tables
+from flowlib.runtime.arrays import namespace
 
 MAX_WIDTH = 1_000_000  # numbers in one observation
 MAX_JOINT = 256  # up to this width, correlations count in what is familiar
 MARGIN = 1.0  # how far past the training range, in standardised units, is still familiar
-
-
-def namespace(*arrays: Any) -> Any:
-    """NumPy unless these are being traced, since it keeps float64 and compiles nothing."""
-    return jnp if checks.is_traced(arrays) else np
 
 
 class Observations(NamedTuple):

@@ -11,7 +11,7 @@ from jax import Array
 from flowlib.flows import modules
 from flowlib.flows.modules import Code, Module, UnsuitableModule, Weights
 from flowlib.flows.parts import Part
-from flowlib.models.errors import explain
+from flowlib.runtime import checks
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -37,7 +37,9 @@ class Embedding(Part):
             raise
         except Exception as error:
             listed = ", ".join(str((1, *shape)) for shape in shapes)
-            raise ValueError(explain("embedding", error, f"on a batch shaped {listed}")) from None
+            raise ValueError(
+                checks.explain("embedding", error, f"on a batch shaped {listed}")
+            ) from None
 
     def __call__(self, arrays: Sequence[Array]) -> Array:
         if self.code is None:

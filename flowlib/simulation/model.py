@@ -16,10 +16,11 @@ from flowlib.flows import Chain, ContinuousFlow, Flow
 from flowlib.flows.base import in_own_precision, promote
 from flowlib.flows.ode import MAX_DIM
 from flowlib.flows.parts import Part, added
-from flowlib.runtime import checks, compute, tables
+from flowlib.runtime import batching, checks, tables
+from flowlib.runtime.arrays import namespace
 from flowlib.simulation import solve
 from flowlib.simulation.committee import Committee, Encoders
-from flowlib.simulation.context import Context, Layout, Observations, namespace
+from flowlib.simulation.context import Context, Layout, Observations
 from flowlib.simulation.embedding import Embedding
 from flowlib.simulation.frame import Frame
 from flowlib.simulation.network import ConditionedField, Encoder, Trunk
@@ -209,7 +210,7 @@ class ConditionalFlow(Part):
     def _encode(self, rows: Any) -> tuple[Any, Any]:
         """Each observation's encoding and shift: all that the ODE needs of it."""
         features, shared = self.context.features(rows), (self.encoder, self.context.layout)
-        encoded = compute.map_rows(_encoded, shared, features.astype(np.float32), block=128)
+        encoded = batching.map_points(_encoded, shared, features.astype(np.float32), block=128)
         return namespace(encoded).asarray(encoded), self.frame.shift(features)
 
     def _shared(self, tolerance: float) -> solve.Shared:
@@ -254,7 +255,7 @@ class ConditionalFlow(Part):
         which = np.repeat(np.arange(len(found.rows)), size // len(found.rows))
         rows = xp.column_stack([xp.reshape(points, (size, width)), times, which])
         shared = self.path, self.trunk, self.frame, *self._encode(found.rows)
-        return compute.map_points(function, shared, rows.reshape(*batch, width + 2))
+        return batching.map_points(function, shared, rows.reshape(*batch, width + 2))
 
 
 def _read(flow: ConditionalFlow, x: Any, *, traced: bool = False) -> Observations:

@@ -12,7 +12,8 @@ from jax import Array
 from flowlib.fitting.paths import ProbabilityPath
 from flowlib.flows import Chain
 from flowlib.flows.base import normal_log_prob, promote
-from flowlib.runtime import compute
+from flowlib.runtime import devices, threads
+from flowlib.runtime.compiling import compiled
 from flowlib.runtime.progress import progress
 from flowlib.simulation.frame import Frame
 from flowlib.simulation.network import ConditionedField, Trunk
@@ -119,7 +120,7 @@ def run(
         rows = Row(
             observations.encoded[which], observations.shift[which], label, theta.astype(dtype)
         )
-        found = compute.to_host(_block(solve, shared, key, rows))
+        found = jax.device_get(_block(solve, shared, key, rows))
         if np.isnan(found[0]).any() or np.isnan(found[1]).any():
             raise FloatingPointError(
                 f"A solve did not reach its tolerance in {MAX_STEPS} steps. Raise tolerance, or "
@@ -134,7 +135,7 @@ def run(
             fill(0)  # compile once, before the threads begin
             advance(1, "")
         for wave in range(1, len(starts), WAVE):
-            compute.parallel(fill, starts[wave : wave + WAVE], done=lambda: advance(1, ""))
+            threads.parallel(fill, starts[wave : wave + WAVE], done=lambda: advance(1, ""))
     shape = len(observations.encoded), n
     return points.reshape(*shape, dim), log_probs.reshape(shape)
 
@@ -193,7 +194,7 @@ def _solve_rows(solve: Draw | Density, shared: Shared, key: Array, rows: Row) ->
     def one(row: Row) -> tuple[Array, Array]:
         return solve(shared, row, functools.reduce(jax.random.fold_in, row.label, key))
 
-    return compute.gather(jax.vmap(one)(compute.spread(rows)))
+    return devices.gather(jax.vmap(one)(devices.shard(rows)))
 
 
-_block = compute.compiled(_solve_rows, static=1)
+_block = compiled(_solve_rows, num_static=1)

@@ -12,7 +12,8 @@ from jax import Array
 
 from flowlib.fitting.batches import Rows
 from flowlib.fitting.paths import ProbabilityPath
-from flowlib.runtime import checks, compute
+from flowlib.runtime import checks, devices
+from flowlib.runtime.compiling import compiled
 from flowlib.simulation.context import Layout
 from flowlib.simulation.network import Encoder, Trunk
 
@@ -61,7 +62,7 @@ class CrossMatching:
         fold = (member + jax.random.randint(first, shape, 1, self.members)) % self.members
         place = jax.random.randint(second, shape, 0, -((fold - size) // self.members))
         batches = [array[place * self.members + fold] for array in rows.arrays]
-        each = model, jax.random.split(third, self.members), *compute.spread(batches, axis=1)
+        each = model, jax.random.split(third, self.members), *devices.shard(batches, axis=1)
         return jax.lax.map(lambda own: Model.loss(*own), each).mean()
 
 
@@ -75,7 +76,7 @@ def validator(
     return lambda model: float(_held_out_loss(model, *fixed))
 
 
-@compute.compiled
+@compiled
 def _held_out_loss(model: Model, rows: Rows, indices: Array, key: Array) -> Array:
     def loss(batch: tuple[Array, Array]) -> Array:
         return model.loss(batch[0], *(array[batch[1]] for array in rows.arrays))

@@ -13,7 +13,7 @@ from jax import Array
 from scipy.special import chdtri
 
 from flowlib.flows.compose import stack
-from flowlib.runtime import compute
+from flowlib.runtime import batching
 from flowlib.simulation import solve
 from flowlib.simulation.committee import Committee
 from flowlib.simulation.network import ConditionedField
@@ -55,7 +55,7 @@ def measure(folds: list[Fold], optimism: float, blur: float = 0.0) -> Widening:
         signs = np.random.default_rng(0).choice([-1, 1], draws.shape)  # the same at every check
         rows = np.column_stack([draws, signs, features]).astype(np.float32)
         alone = model, Committee(stack([model.trunk]), np.float32(1), np.float32(blur))
-        found.append(np.asarray(compute.map_rows(_to_base, alone, rows, block=BLOCK)))
+        found.append(np.asarray(batching.map_points(_to_base, alone, rows, block=BLOCK)))
     squared_radius, log_det = np.concatenate(found).T
     dim = folds[0][1].shape[1]
     squared_radius *= optimism

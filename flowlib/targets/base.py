@@ -1,7 +1,6 @@
 """Unnormalised log densities on ℝᵈ, and their pullback through a flow."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,46 +12,48 @@ from numpy.typing import ArrayLike
 from flowlib.flows.base import Flow, check_flow, forward_point, inverse_point
 from flowlib.flows.bounds import Bounds
 from flowlib.flows.parts import assemble, parts_of
-from flowlib.models import guards, mistakes, posterior
-from flowlib.models.arguments import Arguments
-from flowlib.models.model import Model
-from flowlib.models.posterior import Posterior
-from flowlib.models.sites import model_lock
-from flowlib.runtime import checks, compute
-from flowlib.targets.density import Density
+from flowlib.runtime import batching, checks, operations
+from flowlib.targets.density import Arguments, Density, Formula, to_leaves
+from flowlib.targets.posterior import Coordinates, Description, Posterior, Sites
+from flowlib.targets.traced import Traced
 
 CHECKED_POINTS = 8  # at which a model's density is compared with NumPyro's own
+NEED_GUARDS = frozenset({"while", "pure_callback"})  # see `_guarded_if_needed`
 
 
 class Target(eqx.Module):
     """An unnormalised log density on ℝᵈ.
 
-    `log_density(x, *args)` takes one point of shape (dim,) and returns a scalar. Arrays and
-    floats in `args` are pytree leaves, so changing them needs no new compilation. Where they
-    are known, give the `log_normalizer`, and a `sampler(key, *args)` that makes one exact draw.
-
     A target keeps the data that its function read when the target was made, globals included. For
     other data, make it again.
 
         target = flowlib.Target(lambda x, s: -0.5 * jnp.sum((x / s) ** 2), 3, args=(2.0,))
+
+    Args:
+        log_density: Called as `log_density(x, *args)` on one point of shape (dim,). It returns a
+            scalar, and is written with `jax.numpy`.
+        dim: The number of coordinates.
+        args: Its data. Other arrays and floats of the same shapes need no new compilation.
+        log_normalizer: The logarithm of the density's integral, if that is known.
+        sampler: Called as `sampler(key, *args)` to make one exact draw, if there is a way to.
+        name: What summaries call the target.
     """
 
     density: Density
     dim: int = eqx.field(static=True)
-    log_normalizer: Any
+    log_normalizer: float | None
     sampler: Density | None
-    """One exact draw from a key, if there is a way to make one."""
     name: str = eqx.field(static=True)
     posterior: Posterior | None
-    """The NumPyro model whose posterior this is, and its coordinates."""
+    """The model whose posterior this is. A *plain* target, made from a function, has none."""
 
     __getattribute__ = object.__getattribute__  # plain methods, as a flow has, so `jit` takes them
 
     def __init__(
         self,
-        log_density: Callable[..., Any],
+        log_density: Callable[..., Array],
         dim: int,
-        args: Sequence[Any] = (),
+        args: Sequence[object] = (),
         *,
         log_normalizer: float | None = None,
         sampler: Callable[..., Array] | None = None,
@@ -62,50 +63,71 @@ class Target(eqx.Module):
             raise TypeError("log_density must be a function of one point, (dim,) -> scalar.")
         if not isinstance(args, tuple | list):
             raise TypeError("args must be a tuple. For one argument write args=(value,).")
-        self.dim = checks.dimension(dim)
         if log_normalizer is not None:
             checks.finite("log_normalizer", log_normalizer)
         if sampler is not None and not callable(sampler):
             raise TypeError("sampler must be a function (key, *args) that makes one draw.")
-        self.density, self.posterior = Density.of(log_density, self.dim, args), None
-        self.sampler = None if sampler is None else self.density.with_sampler(sampler, self.dim)
-        self.log_normalizer, self.name = log_normalizer, str(name)
+        self.dim = checks.dimension(dim)
+        data = to_leaves(args)
+        self.density = _guarded_if_needed(_traced_density(log_density, self.dim, data))
+        self.sampler = None if sampler is None else _traced_sampler(sampler, self.dim, data)
+        self.log_normalizer = log_normalizer
+        self.name = str(name)
+        self.posterior = None
 
     @staticmethod
     def from_numpyro(
-        model: Callable[..., Any],
-        model_args: Sequence[Any] = (),
-        model_kwargs: Mapping[str, Any] | None = None,
+        model: Callable[..., object],
+        model_args: Sequence[object] = (),
+        model_kwargs: Mapping[str, object] | None = None,
     ) -> "Target":
         """A NumPyro model's posterior over its latent sites, unconstrained and in model order.
 
         Discrete latents are summed out, and `param` sites stay at their initial values.
+
+        Args:
+            model: The model function.
+            model_args: Its positional arguments.
+            model_kwargs: Its keyword arguments.
+
+        Raises:
+            ModelError: If the model cannot be sampled. The message names the site and the remedy.
         """
-        with model_lock:  # once for all the traces, so that no other thread's work comes between
-            read = Model(model, Arguments.of(model_args, model_kwargs))
-            mistakes.check_shapes(read)
-            target = Target.of(Posterior.of(read, {}))
-            _ = read.reference  # traced now, before any global that the model reads can change
-        return target
+        from flowlib.models.interface import NumPyroPosterior
+
+        return Target.of_posterior(NumPyroPosterior.read(model, model_args, model_kwargs))
 
     @staticmethod
-    def of(own: Posterior, max_turns: Any = guards.MAX_TURNS) -> "Target":
+    def of_posterior(posterior: Posterior) -> "Target":
         """A model's posterior as a target."""
-        args, turns = (own.programs, own.charts), np.int32(max_turns)
+        dim = len(posterior.coordinate_names)
+        return Target.of_density(posterior.density(), dim, posterior.name, posterior=posterior)
+
+    @staticmethod
+    def of_density(
+        density: Density,
+        dim: int,
+        name: str,
+        *,
+        log_normalizer: float | None = None,
+        sampler: Density | None = None,
+        posterior: Posterior | None = None,
+    ) -> "Target":
+        """A target with exactly these fields, which are neither traced nor checked."""
         return assemble(
             Target,
-            density=Density(posterior.log_density, args, max_turns=turns),
-            dim=own.layout.dim,
-            log_normalizer=None,
-            sampler=None,
-            name=own.model.name,
-            posterior=own,
+            density=density,
+            dim=dim,
+            log_normalizer=log_normalizer,
+            sampler=sampler,
+            name=name,
+            posterior=posterior,
         )
 
     @property
-    def args(self) -> tuple[Any, ...]:
+    def args(self) -> Arguments:
         """The arguments that follow the point."""
-        return self.density.arguments()
+        return self.density.arguments
 
     @property
     def coordinate_names(self) -> list[str]:
@@ -119,67 +141,69 @@ class Target(eqx.Module):
         """The numbers in one draw of every site."""
         return self.dim if self.posterior is None else self.posterior.width
 
-    @property
-    def narrow(self) -> bool:
-        """Whether the density fixes float32 somewhere, and so is evaluated in it."""
-        return self.density.narrow if self.posterior is None else self.posterior.narrow
-
     def log_density(self, x: ArrayLike) -> Array:
-        """log p̃ at points shaped (..., dim)."""
-        mapping = compute.map_points if self.posterior is None else compute.map_model
-        return jnp.asarray(mapping(_log_density, self.density, checks.points("x", x, self.dim)))
+        """log p̃ at points x shaped (..., dim)."""
+        return self.density.at(checks.points("x", x, self.dim))
 
     def sample(self, key: Array, n: int) -> Array:
-        """n exact draws, shaped (n, dim)."""
+        """n exact draws from a JAX key, shaped (n, dim)."""
         if self.sampler is None:
             raise NotImplementedError("This target has no exact draws. Use flowlib.infer.")
-        n = checks.draws("n", n, self.dim)
-        return compute.map_keys(Density.unguarded, self.sampler, checks.usual_key(key), n)
+        numbers = np.arange(checks.draws("n", n, self.dim), dtype=np.uint32)
+        return batching.map_points(_draw, (self.sampler, checks.usual_key(key)), numbers[:, None])
 
     def constrain(self, x: ArrayLike) -> dict[str, Array]:
-        """The named sites at points shaped (..., dim). A plain target has the one site "x"."""
+        """The named sites at points x shaped (..., dim). A plain target has the one site "x"."""
         points = checks.points("x", x, self.dim)
         if self.posterior is None:
             return {"x": points}
-        return {k: jax.device_put(v) for k, v in self.posterior.constrain(points).items()}
+        sites = self.posterior.constrain(points)
+        return {name: jax.device_put(values) for name, values in sites.items()}
 
     def unconstrain(self, sites: Mapping[str, ArrayLike]) -> Array:
         """The points at which `constrain` gives these sites."""
         if self.posterior is None:
-            return checks.points("sites['x']", _require_sites(sites, ["x"])["x"], self.dim)
-        names = [site.name for site in self.posterior.layout.having("latent")]
-        x = self.posterior.unconstrain(_require_sites(sites, names))
-        if not checks.is_traced(x) and np.isnan(x).any():
-            name = self.coordinate_names[np.argwhere(np.isnan(x))[0, -1]]
-            raise ValueError(f"sites gives {name} a value outside its support.")
-        return jax.device_put(x)
+            return checks.points("sites['x']", checks.sites(sites, ["x"])["x"], self.dim)
+        return jax.device_put(self.posterior.unconstrain(sites))
 
     def noncentred(self) -> "Target | None":
         """A model's posterior in non-centred coordinates, if it has any that differ.
 
         Each latent whose prior has a location and a scale is held as (value − location) / scale.
         """
+        other = self.posterior and self.posterior.noncentred()
+        return None if other is None else Target.of_posterior(other)
+
+    def in_coordinates(self, coordinates: Coordinates) -> "Target":
+        """A model's posterior in coordinates that were saved. A plain target has no others."""
         if self.posterior is None:
-            return None
-        mistakes.check_unchanged(self.posterior)
-        other = self.posterior.noncentred()
-        return None if other is None else Target.of(other)
-
-    def in_charts(self, charts: Mapping[str, Any]) -> "Target":
-        """A model's posterior in these coordinates. A plain target has no others."""
-        if self.posterior is None or not (charts or self.posterior.charts):
             return self
-        return Target.of(self.posterior.with_charts(charts))
+        return Target.of_posterior(self.posterior.in_coordinates(coordinates))
 
-    def with_max_turns(self, max_turns: int) -> "Target":
-        """The target with its density NaN wherever one of its loops would take more turns."""
-        if self.density.max_turns is None:
-            return self
-        return eqx.tree_at(lambda target: target.density.max_turns, self, np.int32(max_turns))
+    def with_max_iterations(self, limit: int) -> "Target":
+        """The target with its density NaN wherever a `while_loop` would run for longer."""
+        fields = vars(self) | {"density": self.density.with_max_iterations(limit)}
+        return assemble(Target, **fields)
+
+    def sites(self, x: np.ndarray, seed: int) -> Sites:
+        """The sites at points x shaped (chain, draw, dim). `seed` is for any discrete ones."""
+        return Sites({"x": x}, {}) if self.posterior is None else self.posterior.sites(x, seed)
+
+    def describe(self) -> Description:
+        """What a result needs to know of its target, in order to summarise the draws."""
+        if self.posterior is None:
+            found = Description(self.name, (), ("x",), (), {}, {}, np.zeros(self.dim))
+        else:
+            found = self.posterior.describe()
+        if not self.density.is_float32:
+            return found
+        note = "The density fixes float32 somewhere, so it was evaluated in float32."
+        return found._replace(notes=(note, *found.notes))
 
     def check_flow(self, flow: Flow) -> None:
         """Refuse a flow through which this target cannot be sampled exactly."""
-        check_flow(flow, self.dim).require(inverse=True)
+        check_flow(flow, self.dim)
+        flow.require(inverse=True)
         flow.require(inverse=False)
         if self.posterior is not None and parts_of(flow, Bounds):
             raise ValueError(
@@ -187,43 +211,44 @@ class Target(eqx.Module):
                 "cut off. Write a flowlib.Target on the bounded parameters themselves."
             )
 
+    def why_not_finite(self) -> str | None:
+        """The site and the row of a model that leave it with no finite density, if any do."""
+        return None if self.posterior is None else self.posterior.why_not_finite()
+
 
 def pullback(target: Target, flow: Flow) -> Target:
     """The target as seen from the flow's base: log p̃(Φ(z)) + log |det J(z)|.
 
     It is a standard normal exactly when the flow fits the target
     (Hoffman et al. 2019, arXiv:1903.03704).
+
+    Args:
+        target: A density on x.
+        flow: The map x = Φ(z), of the same dimension.
     """
     check_target(target).check_flow(flow)
-    exact = None if target.sampler is None else Density(_pulled_draw, (target.sampler, flow))
-    return assemble(
-        Target,
-        density=Density(_pulled_back, (target.density, flow)),
-        dim=target.dim,
+    sampler = None if target.sampler is None else Formula(_pulled_draw, (target.sampler, flow))
+    return Target.of_density(
+        Formula(pulled_back, (target.density, flow)),
+        target.dim,
+        f"pullback of {target.name}",
         log_normalizer=target.log_normalizer,
-        sampler=exact,
-        name=f"pullback of {target.name}",
-        posterior=None,
+        sampler=sampler,
     )
 
 
-def pull(density: Callable[[Array], Array], flow: Flow, z: Array) -> tuple[Array, Array]:
-    """The pullback's log density at one point, and x = Φ(z)."""
+def pulled_back(z: Array, log_density: Callable[[Array], Array], flow: Flow) -> Array:
+    """The pullback's log density at one point."""
     x, log_det = forward_point(flow, z)
-    return density(x) + log_det, x
+    return log_density(x) + log_det
 
 
-def check_target(target: Any) -> Target:
+def check_target(target: object) -> Target:
     """Refuse anything but a target."""
     remedy = "Wrap a function in flowlib.Target, or a model in flowlib.Target.from_numpyro."
     checks.instance("target", target, Target, remedy)
+    assert isinstance(target, Target)
     return target
-
-
-def check_no_arguments(args: Any, kwargs: Any) -> None:
-    """Refuse a model's arguments where a target was given in the model's place."""
-    if kwargs or not isinstance(args, tuple | list) or len(args):
-        raise TypeError("model_args and model_kwargs go with a model. A Target has its own args.")
 
 
 def check_start(target: Target, x: np.ndarray, log_densities: np.ndarray) -> None:
@@ -238,37 +263,63 @@ def check_start(target: Target, x: np.ndarray, log_densities: np.ndarray) -> Non
     if not len(usable):
         raise nowhere_finite(target)
     if target.posterior is not None:
-        mistakes.check_meaning(target.posterior, x[usable], log_densities[usable])
-
-
-def check_somewhere_finite(target: Target) -> None:
-    """After a run has failed: raise the error of `check_start` if a site of the model is why."""
-    if target.posterior is not None and mistakes.why_not_finite(target.posterior):
-        raise nowhere_finite(target)
+        target.posterior.check(x[usable], log_densities[usable])
 
 
 def nowhere_finite(target: Target) -> ValueError:
     """The error for a target whose log density is finite at no point that a sampler has tried."""
-    cause = None if target.posterior is None else mistakes.why_not_finite(target.posterior)
-    advice = cause or "Check its formula and its arguments for NaN."
+    advice = target.why_not_finite() or "Check its formula and its arguments for NaN."
     return ValueError(
         f"The log density of {target.name} is not finite at any point tried. {advice}"
     )
 
 
-def _require_sites(sites: Any, names: Sequence[str]) -> dict[str, Any]:
-    checks.instance("sites", sites, Mapping, "Give one array for each site name.")
-    if missing := [name for name in names if name not in sites]:
-        raise ValueError(f"sites lacks {missing[0]!r}. Give a value for each of {list(names)}.")
-    return {name: checks.floats(f"sites[{name!r}]", sites[name]) for name in names}
+def _traced_density(function: Callable[..., Array], dim: int, args: Arguments) -> Traced:
+    try:
+        traced = Traced.of(function, dim, args)
+    except Exception as error:
+        where = f"on a point of shape ({dim},)"
+        raise ValueError(checks.explain("log_density", error, where)) from error
+    (output,) = traced.trace.code.jaxpr.out_avals
+    if output.shape != ():
+        raise ValueError(
+            f"log_density must return a scalar for one point; got shape {output.shape}. "
+            "Sum its terms."
+        )
+    if not jnp.issubdtype(output.dtype, jnp.floating):
+        raise ValueError(f"log_density must return a real float; got {output.dtype}.")
+    return traced
 
 
-def _log_density(density: Density, x: Array) -> Array:
-    return jnp.where(jnp.isinf(x).any(), -jnp.inf, density(x))
+def _traced_sampler(function: Callable[..., Array], dim: int, args: Arguments) -> Traced:
+    try:
+        traced = Traced.of(function, None, args)
+    except Exception as error:
+        raise ValueError(checks.explain("sampler", error, "on a key")) from error
+    (output,) = traced.trace.code.jaxpr.out_avals
+    if output.shape != (dim,):
+        raise ValueError(f"sampler must return shape ({dim},); got {output.shape}.")
+    return traced
 
 
-def _pulled_back(z: Array, density: Density, flow: Flow) -> Array:
-    return pull(density, flow, z)[0]
+def _guarded_if_needed(density: Traced) -> Density:
+    """The density as it is, unless JAX alone could hang or fail on it.
+
+    A solver's `while_loop` may never end at a far point and has no reverse-mode gradient, a
+    callback may raise, and a batch of factorisations can deadlock. Only a density with one of these
+    gets the guards that a model has.
+    """
+    jaxpr = density.trace.code.jaxpr
+    if not (operations.primitives(jaxpr) & NEED_GUARDS or operations.factorises_a_batch(jaxpr)):
+        return density
+    from flowlib.models.interface import Guarded
+
+    return Guarded(density)
+
+
+def _draw(shared: tuple[Density, Array], number: Array) -> Array:
+    sampler, key = shared
+    return sampler(jax.random.fold_in(key, number[0]))
 
 
 def _pulled_draw(key: Array, sampler: Density, flow: Flow) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 from flowlib.flows.base import normal_log_prob
 from flowlib.runtime import checks
 from flowlib.targets.base import Target
+from flowlib.targets.density import Formula, to_leaves
 
 EDGES = np.arange(-2, 3, dtype=np.float32)
 FILLED = (np.arange(4)[:, None] + np.arange(4)) % 2 == 0
@@ -25,24 +27,22 @@ def checkerboard(sharpness: float | None = 20.0) -> Target:
     `sharpness=None` the edges are hard, and the log density is −inf off the filled cells.
     """
     if sharpness is None:
-        return Target(_hard_board, 2, log_normalizer=0.0, sampler=_board_draw, name="checkerboard")
+        return _example("checkerboard", 2, _hard_board, _board_draw)
     if not checks.is_traced(sharpness):
         sharpness = checks.number("sharpness", sharpness)
-    return Target(
-        _soft_board, 2, (sharpness,), log_normalizer=0.0, sampler=_board_draw, name="checkerboard"
-    )
+    return _example("checkerboard", 2, _soft_board, _board_draw, (sharpness,))
 
 
 def crescent() -> Target:
     """Two crescents on a ring of radius 2: U₁ of Rezende and Mohamed 2015, arXiv:1505.05770."""
     log_z = _crescent_log_normalizer()
-    return Target(_crescent, 2, log_normalizer=log_z, sampler=_crescent_draw, name="crescent")
+    return _example("crescent", 2, _crescent, _crescent_draw, log_normalizer=log_z)
 
 
 def funnel(dim: int = 10) -> Target:
     """Neal's (2003) funnel: v ~ N(0, 3²) comes first, and the rest are N(0, exp(v/2)²)."""
     dim = checks.dimension(dim, least=2)
-    return Target(_funnel, dim, (dim,), log_normalizer=0.0, sampler=_funnel_draw, name="funnel")
+    return _example("funnel", dim, _funnel, _funnel_draw, (dim,))
 
 
 def gaussian_mixture(
@@ -65,7 +65,21 @@ def gaussian_mixture(
     if shares.shape != (count,) or (shares <= 0).any():
         raise ValueError(f"weights must be {count} positive numbers, one for each row of means.")
     args = (centres, spread, np.log(shares / shares.sum()))
-    return Target(_mixture, dim, args, log_normalizer=0.0, sampler=_mixture_draw, name="mixture")
+    return _example("mixture", dim, _mixture, _mixture_draw, args)
+
+
+def _example(
+    name: str,
+    dim: int,
+    log_density: Callable[..., Array],
+    sampler: Callable[..., Array],
+    args: tuple[object, ...] = (),
+    log_normalizer: float = 0.0,
+) -> Target:
+    """As `Target(...)`, but with no tracing, since these functions read nothing that can change."""
+    data = to_leaves(args)
+    density, exact = Formula(log_density, data), Formula(sampler, data)
+    return Target.of_density(density, dim, name, log_normalizer=log_normalizer, sampler=exact)
 
 
 def _hard_board(x: Array) -> Array:

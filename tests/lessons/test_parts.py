@@ -14,7 +14,7 @@ import flowlib
 from flowlib import flows, lessons, targets
 from flowlib.lessons import listing, memory, trying, watching
 from flowlib.results.problems import Problem
-from flowlib.runtime import compute, stopping
+from flowlib.runtime import stopping, threads
 from flowlib.widgets import Sketch, sketches
 
 PACKAGED = "crescent = targets.crescent()"
@@ -88,7 +88,7 @@ def test_a_fit_that_is_no_longer_wanted_ends_at_its_next_call(key, in_parallel):
         flowlib.fit_variational(key, targets.crescent(), flow, callback=note, progress_bar=False)
 
     with pytest.raises(stopping.Abandoned), stopping.when(lambda: bool(steps)):
-        compute.parallel(fit, range(4 if in_parallel else 1))
+        threads.parallel(fit, range(4 if in_parallel else 1))
     assert set(steps) == {100}
 
 

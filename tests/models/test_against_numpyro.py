@@ -19,6 +19,7 @@ from numpyro.infer.util import compute_log_probs, potential_energy
 import flowlib
 from flowlib.inference import coordinates
 from flowlib.models import prediction
+from flowlib.models.targets import in_charts
 
 PRIORS = {
     "normal": lambda parent: dist.Normal(parent, jnp.exp(parent / 4)),
@@ -106,7 +107,7 @@ def test_density_sites_likelihood_prediction_and_charts(x64, latents, container,
 
     # In any other coordinates, the density differs by the Jacobian of the change, and no more.
     charts = jax.tree.map(lambda a: rng.random(a.shape), coordinates.hierarchy(posterior.model))
-    other = target.in_charts(charts)
+    other = in_charts(target, charts)
 
     @jax.jit
     def changed(u):

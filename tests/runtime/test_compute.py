@@ -10,14 +10,14 @@ from scipy import stats
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import flowlib
-from flowlib.runtime import compiling, compute, jaxprs
+from flowlib.runtime import compiling, operations, threads
 
 
 def test_batched_factorisations_on_every_core_do_not_deadlock():
     """XLA splits a batch of them over the same threads that are waiting for it."""
     script = """
         import jax, jax.numpy as jnp, numpy as np, flowlib
-        from flowlib.runtime import compute
+        from flowlib.runtime import threads
 
         def log_density(x):
             kernel = jnp.exp(-((t[:, None] - t) ** 2) * jnp.exp(x[0])) + jnp.eye(40)
@@ -27,7 +27,7 @@ def test_batched_factorisations_on_every_core_do_not_deadlock():
         t, key = np.linspace(0, 1, 40), jax.random.key(0)
         target, flow = flowlib.Target(log_density, 1), flowlib.flows.Affine(0.0, 1.0)
         flowlib.importance_sample(key, target, flow, 4096)
-        compute.parallel(
+        threads.parallel(
             lambda _: flowlib.fit_variational(key, target, flow, num_steps=5, progress_bar=False),
             range(2),
         )
@@ -42,13 +42,13 @@ def test_overlapping_calls_leave_the_blas_threads_as_they_were():
     entered, may_leave = threading.Event(), threading.Event()
 
     def second():
-        with compute.one_blas_thread():
+        with threads.one_blas_thread():
             entered.set()
             may_leave.wait()
 
     with threadpool_limits(2, "blas"):
         thread = threading.Thread(target=second)
-        with compute.one_blas_thread():
+        with threads.one_blas_thread():
             thread.start()
             entered.wait()
             during = counts()
@@ -76,6 +76,6 @@ def test_the_cost_of_a_model_counts_every_turn_of_its_loops():
         def density(x):
             return jax.lax.scan(lambda x, _: (x * x, None), x, length=turns)[0][0]
 
-        return jaxprs.cost(density, 50)
+        return operations.cost(density, 50)
 
     assert cost(200) - cost(100) == 100 * 50

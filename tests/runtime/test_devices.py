@@ -15,7 +15,6 @@ if len(sys.argv) > 1:
     jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))
 import numpy as np
 import flowlib
-from flowlib.runtime import compute
 from flowlib import flows
 
 key, quiet = jax.random.key(0), {"progress_bar": False}
@@ -26,7 +25,7 @@ start, short = flows.Affine(0.0, 1.0), {"learning_rate": 0.05, "num_steps": 500}
 fit = flowlib.fit_variational(key, normal, start, **short, **quiet)
 chains = flowlib.neutra(key, normal, fit.flow, **quiet)
 print(json.dumps({
-    "shards": 8 // jax.jit(compute.spread)(np.ones(8)).sharding.shard_shape((8,))[0],
+    "shards": 8 // jax.jit(devices.shard)(np.ones(8)).sharding.shard_shape((8,))[0],
     "share": (found.samples["x"] > 0).mean(),
     "evidence": found.log_evidence,
     "shift": float(fit.flow.shift[0]),

@@ -11,7 +11,7 @@ import pytest
 import flowlib
 from flowlib import flows
 from flowlib.fitting.sweep import sweep
-from flowlib.runtime import compute
+from flowlib.runtime import pacing
 
 QUIET = {"progress_bar": False}
 NORMAL = flowlib.Target(lambda x: -(x @ x) / 2, 1)
@@ -51,8 +51,8 @@ def test_ctrl_c_stops_a_call_that_would_run_for_hours_and_its_threads(call, key)
 def test_slow_steps_are_taken_one_at_a_time_and_quick_ones_in_full_chunks(monkeypatch):
     def sizes(seconds):
         clock = [0.0]
-        monkeypatch.setattr(compute, "perf_counter", lambda: clock[0])
-        for _, size in compute.Pace(100).split(0, 300):
+        monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
+        for _, size in pacing.Pace(100).split(0, 300):
             clock[0] += seconds * size
             yield size
 
@@ -67,5 +67,5 @@ def test_results_do_not_depend_on_the_clock(key, monkeypatch):
         return fit.losses, draws.unconstrained, draws.stats
 
     quick, ticks = run(), iter(range(0, 10**9, 1000))
-    monkeypatch.setattr(compute, "perf_counter", lambda: next(ticks))
+    monkeypatch.setattr(pacing, "perf_counter", lambda: next(ticks))
     jax.tree.map(np.testing.assert_array_equal, run(), quick)

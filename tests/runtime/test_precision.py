@@ -3,10 +3,8 @@ import sys
 
 import jax
 import numpy as np
-import pytest
 
-import flowlib
-from flowlib.runtime import precision
+from flowlib.models import conversions
 
 BOTH_WAYS = """
 import jax, numpy as np, flowlib
@@ -19,20 +17,53 @@ with jax.enable_x64(True):
 
 
 def test_importing_flowlib_leaves_jax_confusing_the_two_precisions():
-    # When this fails, JAX has the fix, and `keep_conversions_apart` can go.
+    # When this fails, JAX has the fix, and both `traced._trace` and `conversions` can drop it.
     run = subprocess.run([sys.executable, "-c", BOTH_WAYS], capture_output=True, text=True)
     assert "compatible types" in run.stderr
 
 
-def test_a_target_may_close_over_a_numpy_array_in_both_precisions():
-    centre = np.array([1e8 + 0.25, 2.0])
-    target = flowlib.Target(jax.jit(lambda x: -((x - centre) ** 2).sum()), 2)
-    for wide in (False, True, False):
-        with jax.enable_x64(wide):
-            assert target.log_density([1e8, 0.0]) == pytest.approx(-4.0625 if wide else -4)
+READS_A_GLOBAL = """
+import jax, jax.numpy as jnp, numpy as np, flowlib
+from jax._src import dtypes
+
+def refuse(*args):
+    raise AssertionError("JAX's handler for NumPy arrays was replaced")
+
+dtypes.register_canonicalize_value_handler = refuse
+handlers = dtypes.canonicalize_value_handlers
+before = dict(handlers) if isinstance(handlers, dict) else None
+
+def cases():
+    centre, rows = np.array([1e8 + 0.25, 2.0]), np.arange(2)
+    plain = lambda x: -((x[rows] - centre) ** 2).sum()
+    helper = jax.jit(lambda x: x - centre)
+    yield plain
+    yield jax.jit(plain)
+    yield lambda x: -(helper(x) ** 2).sum()
+    yield lambda x: jax.lax.scan(lambda total, _: (plain(x), None), x[0], length=2)[0]
+
+kept = []
+for used_before in (False, True):
+    for index in range(4):
+        function = list(cases())[index]
+        if used_before:
+            kept.append(jax.jit(function))
+            kept[-1](np.zeros(2))
+        target = flowlib.Target(function, 2)
+        for is_float64 in (False, True, False):
+            with jax.enable_x64(is_float64):
+                found = float(target.log_density([1e8, 0.0]))
+            assert found == (-4.0625 if is_float64 else -4), (used_before, index, found)
+        assert jax.jit(lambda x: function(x))(np.array([1e8, 0.0])) == -4  # the caller's own code
+assert before is None or before == handlers
+"""
+
+
+def test_a_target_reads_a_numpy_global_in_both_precisions_and_leaves_jax_as_it_is():
+    subprocess.run([sys.executable, "-c", READS_A_GLOBAL], check=True)
 
 
 def test_an_array_that_is_used_twice_is_still_one_constant():
-    precision.keep_conversions_apart()
+    conversions.keep_conversions_apart()
     data = np.arange(3.0)
     assert len(jax.make_jaxpr(lambda x: (x - data) * data)(np.ones(3)).consts) == 1

@@ -11,10 +11,10 @@ from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.triangular import Triangular
 from flowlib.inference import moving
 from flowlib.inference.evaluation import Evaluator
+from flowlib.inference.kernel import Moves
 from flowlib.inference.meter import Meter
 from flowlib.inference.symmetry import Symmetry
 from flowlib.sampling import splitmix
-from flowlib.sampling.kernel import Moves
 
 TARGET = flowlib.Target(lambda x: -jnp.sum(x**2) / 2, 2)
 MOVES = {

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from flowlib.runtime import robust
+
 TINY = 1e-200  # stands in for a variance of zero
 FLAT = 1e-3  # for a normal, the variances of a coordinate and of its gradient multiply to 1
-NORMAL_RANGE = 2.563  # standard deviations between a normal's 10% and 90% quantiles
 WILD = 4  # robust standard deviations
 
 
@@ -12,10 +13,8 @@ def centre_and_spread(
     x: np.ndarray, weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each column's median, and a standard deviation that heavy tails cannot inflate."""
-    low, middle, high = np.quantile(
-        x, [0.1, 0.5, 0.9], axis=0, weights=weights, method="inverted_cdf"
-    )
-    spread = np.where(high > low, (high - low) / NORMAL_RANGE, x.std(0))
+    middle, spread = robust.centre_and_spread(x, weights, tail=0.1)
+    spread = np.where(spread > 0, spread, x.std(0))
     return middle, np.where(spread > 0, spread, np.maximum(1e-6 * np.abs(middle), 1e-6))
 
 

@@ -15,7 +15,7 @@ from flowlib.fitting.regression.proposal import Proposal
 from flowlib.fitting.regression.triangular import fit_triangular, orders
 from flowlib.flows import Chain
 from flowlib.flows.base import normal_log_prob
-from flowlib.runtime import compute
+from flowlib.runtime import threads
 
 MAX_DIM = 256
 MOST_ROWS = 10_000
@@ -44,7 +44,7 @@ def straighten(rng: np.random.Generator, x: np.ndarray, weights: np.ndarray) -> 
     def score(fit: Proposal) -> float:
         return np.average(fit.log_prob(x[held]), weights=weights[held])
 
-    with np.errstate(all="ignore"), compute.one_blas_thread():
+    with np.errstate(all="ignore"), threads.one_blas_thread():
         centre, spread = moments.centre_and_spread(x[kept], shares)
         u = (x[kept] - centre) / spread
         maps = [

@@ -1,4 +1,4 @@
-"""Draws each notebook's cover from a real run. Run it as `python -m flowlib.export.covers`."""
+"""Draws each notebook's cover from a real run. Run it as `python scripts/covers.py`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +14,7 @@ from flowlib.plots import INK, colour, shades
 from flowlib.simulation import tasks
 from flowlib.widgets import sketches
 
-FOLDER = Path(__file__).with_name("pictures")
+FOLDER = Path(__file__).parent.parent / "flowlib" / "export" / "pictures"
 
 
 def checkerboard(axes: Axes, key: jax.Array) -> None:

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from flowlib.runtime import jaxprs
+from flowlib.models import jaxprs
+from flowlib.runtime import operations
 
 TINY = 4  # rows of a matrix
 
@@ -59,8 +60,12 @@ def _triangular_solve(equation: Any, matrix: Array, right: Array) -> list[Array]
     return [jnp.stack([solved[row] for row in order], axis=-2 if given["left_side"] else -1)]
 
 
-RULES: jaxprs.Rules = {
-    **dict.fromkeys(jaxprs.FACTORISATIONS, _one_at_a_time),
-    "cholesky": _cholesky,
-    "triangular_solve": _triangular_solve,
-}
+def rules() -> jaxprs.Rules:
+    """What to run in the place of each factorisation. An accelerator needs nothing."""
+    if jax.default_backend() != "cpu":
+        return {}
+    return {
+        **dict.fromkeys(operations.FACTORISATIONS, _one_at_a_time),
+        "cholesky": _cholesky,
+        "triangular_solve": _triangular_solve,
+    }

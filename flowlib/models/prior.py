@@ -8,8 +8,9 @@ from jax import Array
 from flowlib.models import mistakes, prediction
 from flowlib.models.arguments import Arguments
 from flowlib.models.model import Model
+from flowlib.models.targets import check_no_arguments, posterior_of
 from flowlib.runtime import checks
-from flowlib.targets.base import Target, check_no_arguments
+from flowlib.targets.base import Target
 
 
 def prior_predictive(
@@ -40,10 +41,10 @@ def prior_predictive(
     rng = checks.generator(key)
     if not isinstance(model, Target):
         read = Model(model, Arguments.of(model_args, model_kwargs), predicting=True)
-    elif model.posterior is None:
+    elif (posterior := posterior_of(model)) is None:
         raise TypeError("prior_predictive needs a NumPyro model, and a plain Target has no prior.")
     else:
         check_no_arguments(model_args, model_kwargs)
-        mistakes.check_unchanged(model.posterior)
-        read = model.posterior.model
+        mistakes.check_unchanged(posterior)
+        read = posterior.model
     return prediction.from_prior(rng, read, num_samples)

@@ -1,52 +1,45 @@
-"""What a result knows of its target, which it can keep when the model is not at hand."""
+"""What a result is told of its model, for its summary and for ArviZ."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
 from flowlib.models.charts import Circle, Conditional, Pinned
+from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
-from flowlib.targets.base import Target
+from flowlib.targets.posterior import Description
 
 
-class Description(NamedTuple):
-    """A target's name, and how its sites are to be read."""
+def of(posterior: Posterior) -> Description:
+    """How a model's sites are to be read."""
+    layout = posterior.layout
+    circles = {name: own for name, own in posterior.charts.items() if isinstance(own, Circle)}
+    unchecked = [site.name for site in layout.having("discrete")]
+    if unchecked:
+        unchecked += sorted(posterior.model.depending_on("deterministic", "discrete"))
+    return Description(
+        name=posterior.model.name,
+        notes=tuple(_notes(posterior)),
+        latents=tuple(site.name for site in layout.having("latent")),
+        unchecked=tuple(unchecked),
+        plates={site.name: site.plates for site in layout.sites},
+        periods=_periods(posterior, circles),
+        coordinate_periods=posterior.circles()[0],
+    )
 
-    name: str
-    notes: tuple[str, ...]
-    latents: tuple[str, ...]
-    """The continuous latent sites."""
-    unchecked: tuple[str, ...]
-    """The sites that are drawn exactly, given the others, and so need no diagnostics."""
-    plates: dict[str, tuple[str | None, ...]]
-    """For each site, the plate along each axis."""
-    periods: dict[str, np.ndarray]
-    """For each site with angles, each entry's lower bound and period (or 0), on a last axis."""
-    coordinate_periods: np.ndarray
-    """The period of each coordinate of the target, or 0."""
 
-    @staticmethod
-    def of(target: Target) -> "Description":
-        notes = []
-        if target.narrow:
-            notes.append("The density fixes float32 somewhere, so it was evaluated in float32.")
-        if (posterior := target.posterior) is None:
-            return Description(target.name, tuple(notes), ("x",), (), {}, {}, np.zeros(target.dim))
-        layout = posterior.layout
-        circles = {name: own for name, own in posterior.charts.items() if isinstance(own, Circle)}
-        unchecked = [site.name for site in layout.having("discrete")]
-        if unchecked:
-            unchecked += sorted(posterior.model.depending_on("deterministic", "discrete"))
-        return Description(
-            target.name,
-            (*notes, *_notes(posterior)),
-            tuple(site.name for site in layout.having("latent")),
-            tuple(unchecked),
-            {site.name: site.plates for site in layout.sites},
-            _periods(posterior, circles),
-            posterior.circles()[0],
-        )
+def constants(model: Model, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The model's numeric arguments, other than the data that it observes."""
+    found = {}
+    for (path, column), data in model.given.named(model.function).columns().items():
+        if not (hasattr(data, "__array__") or np.isscalar(data) or isinstance(data, list)):
+            continue
+        array = np.asarray(data)
+        is_observed = any(np.array_equal(array, seen) for seen in observed.values())
+        if array.dtype.kind in "biuf" and not is_observed:
+            name = ".".join(map(str, path))
+            found[name if column is None else f"{name}.{column}"] = array
+    return found
 
 
 def _periods(posterior: Posterior, circles: Mapping[str, Circle]) -> dict[str, np.ndarray]:

@@ -1,99 +1,22 @@
-"""Reading traced functions, and running them again with some operations replaced."""
+"""Running a traced function again, with some operations replaced."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from flowlib.runtime.operations import inner, primitives, variables
+
 # rule(equation, *inputs) gives the equation's outputs as a list.
 Rule = Callable[..., Sequence[Any]]
 Rules = Mapping[str, Rule]
 
-FACTORISATIONS = frozenset({
-    "cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu", "qr",
-    "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve",
-})  # fmt: skip
 CALLS = frozenset({
     "jit", "pjit", "closed_call", "core_call", "checkpoint", "remat2", "custom_jvp_call",
     "custom_vjp_call", "custom_vmap_call",
 })  # fmt: skip
-VIEWS = frozenset({"broadcast_in_dim", "iota", "reshape", "squeeze", "convert_element_type"})
-SLICES = frozenset({"dynamic_slice", "slice", "gather"})
-LEAST_COST = 200.0  # what a sampler spends around even the cheapest density
-ASSUMED_TURNS = 50  # of a while loop, whose length cannot be read from its text
-# In multiplications, about what each of these costs on a CPU.
-SLOW_OPERATIONS = dict.fromkeys(("exp", "log", "log1p", "logistic", "tanh", "expm1"), 8)
-SLOW_OPERATIONS |= dict.fromkeys(("sin", "cos", "pow", "atan2", "erf", "erfc", "lgamma"), 30)
-
-
-def inner(equation: Any) -> list[Any]:
-    """The functions that an equation calls, such as the body of a loop."""
-    return [value for value in jax.tree.leaves(equation.params) if hasattr(value, "eqns")]
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation, at any depth."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for called in inner(equation):
-            yield from equations(called)
-
-
-def primitives(jaxpr: Any) -> set[str]:
-    """The names of all the operations in a function."""
-    return {equation.primitive.name for equation in equations(jaxpr)}
-
-
-def size(equation: Any) -> float:
-    """About how many numbers one plain equation handles."""
-    name = equation.primitive.name
-    inputs, outputs = (
-        [math.prod(getattr(value.aval, "shape", ())) for value in values]
-        for values in (equation.invars, equation.outvars)
-    )
-    if name in VIEWS:
-        return 0
-    if name in SLICES:
-        return outputs[0]
-    if name == "dynamic_update_slice" or name.startswith("scatter"):
-        return max(inputs[1:])
-    if name == "dot_general":
-        (summed, _), _ = equation.params["dimension_numbers"]
-        return outputs[0] * math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-    if name in FACTORISATIONS:
-        return max(inputs) * equation.invars[0].aval.shape[-1] / 3
-    return max(inputs + outputs, default=0)
-
-
-def _arithmetic(steps: Sequence[Any]) -> float:
-    """About how much some equations compute, in multiplications, with their loops unrolled."""
-    total = 0.0
-    for equation in steps:
-        name = equation.primitive.name
-        if called := inner(equation):
-            turns = ASSUMED_TURNS if name == "while" else equation.params.get("length", 1)
-            total += turns * sum(_arithmetic(own.eqns) for own in called)
-        else:
-            total += SLOW_OPERATIONS.get(name, 1) * size(equation)
-    return total
-
-
-def cost(density: Callable[[Any], Any], dim: int) -> float:
-    """About how much arithmetic one point takes. It sets budgets, as a clock cannot."""
-    traced = jax.make_jaxpr(lambda x: density(x))(jax.ShapeDtypeStruct((dim,), float))
-    varying = set(traced.jaxpr.invars)
-    for equation in traced.eqns:
-        if variables(equation.invars) & varying:
-            varying.update(equation.outvars)
-    return LEAST_COST + _arithmetic([e for e in traced.eqns if varying.intersection(e.outvars)])
-
-
-def variables(atoms: Sequence[Any]) -> set[Any]:
-    """Those of these inputs or outputs that are not constants."""
-    return {atom for atom in atoms if not isinstance(atom, core.Literal)}
 
 
 def needed(jaxpr: Any, outputs: Sequence[Any]) -> tuple[list[Any], set[Any]]:
@@ -158,11 +81,14 @@ def rewritten(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
     return run
 
 
-def hoisted(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:
+def hoisted(
+    function: Callable[[Any], Any], example: Any, rules: Rules | None = None
+) -> Callable[[Any], Any]:
     """`function` of one argument, with all that does not depend on the argument computed now.
 
     Data are arguments of compiled code here, so that new data need no compilation. XLA would then
-    repeat their transformations, such as the log-factorials of counts, on every turn of a loop.
+    repeat their transformations, such as the log-factorials of counts, in every iteration of a
+    loop. Any `rules` apply to the part that is computed now.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(example)
     jaxpr = closed.jaxpr
@@ -174,7 +100,7 @@ def hoisted(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any
             each_time.append(equation)
             continue
         inputs = {atom: known[atom] for atom in variables(equation.invars)}
-        results = evaluate([equation], inputs, equation.outvars, {})
+        results = evaluate([equation], inputs, equation.outvars, rules or {})
         known.update(zip(equation.outvars, results, strict=True))
         if equation.primitive.name in ("broadcast_in_dim", "iota"):
             each_time.append(equation)  # these are free where they are used, but not when stored
