@@ -16,6 +16,8 @@ class Part(eqx.Module):
     """
 
     kinds: ClassVar[dict[str, type["Part"]]] = {}
+    retired: ClassVar[tuple[str, ...]] = ()
+    """Fields that files of an earlier format hold, and that are no longer needed."""
 
     # Equinox hashes a method by its object's arrays, which would make `jax.jit(flow.forward)` fail.
     __getattribute__ = object.__getattribute__

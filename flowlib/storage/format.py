@@ -213,6 +213,7 @@ def _decode(
             if kind not in Part.kinds:
                 raise ValueError(f"it names a class {kind[:80]!r} that is not defined here")
             cls = Part.kinds[kind]
+            fields = {name: value for name, value in fields.items() if name not in cls.retired}
             later = {own.name for own in dataclasses.fields(cls) if own.metadata.get("added")}
             if set(fields) | later != set(_saved(cls)):
                 raise ValueError(f"its {kind} has the wrong fields")
