@@ -5,6 +5,8 @@ changes is how often the straight lines between pairs cross. Where they do not, 
 are straight too, and a few Euler steps can follow them.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -12,34 +14,39 @@ from flowlib.runtime import checks, threads
 
 COUPLINGS = "independent", "optimal"
 TRANSPORT_BATCH = 256  # points that are matched with each other; the cost grows as its cube
-MOST_PAIRS = 2**17  # that are made before training, which then draws its batches from them
-# Given base points are refused if a coordinate's mean or deviation is off by this much, and by as
-# many standard errors.
-NOISE_TOLERANCE, NOISE_ERRORS = 0.1, 5
+MAX_PAIRS = 2**17  # that are made before training, which then draws its batches from them
 
 
 def optimal_pairs(
-    rng: np.random.Generator, draws: np.ndarray, wanted: int
+    rng: np.random.Generator, draws: np.ndarray, num_pairs: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows of the draws and a base point for each, by optimal transport within minibatches.
 
     Each batch of draws is matched to as many normal points so that the sum of the squared distances
     is least (Tong et al. 2024, arXiv:2302.00482; Pooladian et al. 2023, arXiv:2304.14772).
+
+    Args:
+        rng: The source of the batches and of the base points.
+        draws: Standardised draws, shaped (n, dim).
+        num_pairs: How many pairs are wanted. It is capped, and rounded up to whole batches.
     """
     from scipy.optimize import linear_sum_assignment  # slow to import
 
-    batches, dim = -(-min(wanted, MOST_PAIRS) // TRANSPORT_BATCH), draws.shape[1]
+    num_batches = math.ceil(min(num_pairs, MAX_PAIRS) / TRANSPORT_BATCH)
     # Every row is used about equally often, so the pairs keep the draws' distribution.
-    rows = rng.permutation(np.resize(rng.permutation(len(draws)), batches * TRANSPORT_BATCH))
-    chosen = draws[rows].reshape(batches, TRANSPORT_BATCH, dim)
-    noise = rng.standard_normal(chosen.shape)
+    cycled_rows = np.resize(rng.permutation(len(draws)), num_batches * TRANSPORT_BATCH)
+    rows = rng.permutation(cycled_rows)
+    batches = draws[rows].reshape(num_batches, TRANSPORT_BATCH, draws.shape[1])
+    noise = rng.standard_normal(batches.shape)
 
-    def matched(batch: int) -> np.ndarray:
-        # Whatever the matching, the squared lengths add up the same. Only the products differ.
-        _, partners = linear_sum_assignment(chosen[batch] @ noise[batch].T, maximize=True)
-        return noise[batch][partners]
+    def matched_noise(index: int) -> np.ndarray:
+        # ‖x − z‖² = ‖x‖² + ‖z‖² − 2 x·z, and only the last term's sum depends on the matching.
+        inner_products = batches[index] @ noise[index].T
+        _, partners = linear_sum_assignment(inner_products, maximize=True)
+        return noise[index][partners]
 
-    return np.concatenate(chosen), np.concatenate(threads.parallel(matched, range(batches)))
+    matched = threads.parallel(matched_noise, range(num_batches))
+    return np.concatenate(batches), np.concatenate(matched)
 
 
 def check_noise(noise: ArrayLike, draws: np.ndarray) -> np.ndarray:
@@ -50,9 +57,13 @@ def check_noise(noise: ArrayLike, draws: np.ndarray) -> np.ndarray:
             f"noise must have one base point for each row of samples, shaped {draws.shape}; "
             f"got {points.shape}."
         )
-    allowed = NOISE_TOLERANCE + NOISE_ERRORS / np.sqrt(len(points))
-    mean, deviation = points.mean(0), points.std(0)
-    if (is_off := (np.abs(mean) > allowed) | (np.abs(deviation - 1) > allowed)).any():
+
+    # Only a gross departure is refused: 0.1, and five standard errors on top of that.
+    tolerance = 0.1 + 5 / np.sqrt(len(points))
+    mean = points.mean(0)
+    deviation = points.std(0)
+    is_off = (np.abs(mean) > tolerance) | (np.abs(deviation - 1) > tolerance)
+    if is_off.any():
         column = int(is_off.argmax())
         raise ValueError(
             f"noise must be draws of a standard normal, but its column {column} has the mean "

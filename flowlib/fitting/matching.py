@@ -1,6 +1,7 @@
 """Flow matching: regress a velocity field on straight paths from noise to the draws."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -17,11 +18,36 @@ from flowlib.flows.ode import MAX_DIM, VelocityField
 from flowlib.flows.units import standardise
 from flowlib.runtime import checks
 
-EPSILON = 1e-6
-# For independent pairs, flowlib's own field is nearly right at early times before it is trained.
-# So its times are u^(1/(1 + this)), crowded toward t = 1, where the fine detail is. With another
-# field or other pairs the start has to be learned too, and times are uniform.
-TIME_PRIOR = 1.5
+EPSILON = 1e-6  # training times run up to 1 − ε
+LATE_TIMES = 1.5  # the exponent α of a time prior p(t) ∝ t^α that favours times near 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _FlowMatchingLoss:
+    """The mean squared error of a flow's velocity field, on a minibatch of straight paths."""
+
+    batch_size: int
+    """Paths in each minibatch."""
+    is_paired: bool
+    """Whether each row holds a base point beside its draw. If not, every step draws fresh ones."""
+
+    def __call__(
+        self, flow: ContinuousFlow, data: tuple[Rows, ProbabilityPath], key: Array
+    ) -> Array:
+        rows, path = data
+        batch_key, path_key = jax.random.split(key)
+
+        def velocity(context: None, t: Array, x: Array) -> Array:
+            return flow.field(t, x)
+
+        if self.is_paired:
+            draws, noise = rows.batch(batch_key, self.batch_size)
+            times = path.times(path_key, self.batch_size)
+            return path.error(velocity, times, draws, noise)
+
+        # `path.loss` makes two paths from each draw.
+        draws = rows.batch(batch_key, math.ceil(self.batch_size / 2))
+        return path.loss(velocity, path_key, draws)
 
 
 def fit_flow_matching(
@@ -38,7 +64,7 @@ def fit_flow_matching(
     sigma_min: float = 1e-4,
     callback: loop.Callback | None = None,
     progress_bar: bool = True,
-) -> loop.Fit:
+) -> loop.Fit[Flow]:
     """Fit a continuous flow to draws, with no ODE solve during training.
 
     With xₜ = t x₁ + (1 − (1 − σ_min) t) x₀, it minimises ‖v(t, xₜ) − (x₁ − (1 − σ_min) x₀)‖²
@@ -60,7 +86,7 @@ def fit_flow_matching(
         num_steps: Steps of the optimiser.
         batch_size: Pairs in each step.
         learning_rate: The highest rate, from which it falls to zero.
-        sigma_min: The deviation of the noise that is left at t = 1.
+        sigma_min: The standard deviation of the noise that is left at t = 1.
         callback: Called as `callback(step, flow)` with the flow so far, every 100 steps.
         progress_bar: Whether to show progress.
     """
@@ -71,39 +97,42 @@ def fit_flow_matching(
             f"samples has {draws.shape[1]:,} columns, past a continuous flow's limit of {MAX_DIM}. "
             "Use fit_max_likelihood."
         )
-    if not isinstance(coupling, str) or coupling not in couplings.COUPLINGS:
-        raise ValueError(f"coupling must be one of {couplings.COUPLINGS}; got {coupling!r:.40}.")
-    if noise is not None and coupling != "independent":
-        raise ValueError("noise already pairs each draw with a base point. Leave coupling out.")
+    _check_coupling(coupling, noise)
     if flow is not None and hidden is not None:
         raise ValueError("hidden is for the default network. With flow, leave it out.")
     is_paired = noise is not None or coupling == "optimal"
+
     if flow is None:
-        weights = checks.generator(checks.new_key(rng))
-        flow = ContinuousFlow(
-            VelocityField.random(weights, draws.shape[1], hidden, straight=is_paired)
-        )
-    start, standard, units = _in_own_units(flow, draws)
+        network_rng = checks.generator(checks.new_key(rng))
+        field = VelocityField.random(network_rng, draws.shape[1], hidden, straight=is_paired)
+        flow = ContinuousFlow(field)
+    start, standardised, units = _split_off_units(flow, draws)
     batch_size = loop.batch("batch_size", batch_size, start)
-    exponent = TIME_PRIOR if isinstance(start.field, VelocityField) and not is_paired else 0.0
+
+    # For independent pairs, flowlib's own field is nearly right at early times before it is
+    # trained. So training favours late times, where the fine detail forms. With another field or
+    # other pairs the early times have to be learned too, and times are uniform.
+    starts_nearly_right = isinstance(start.field, VelocityField) and not is_paired
+    exponent = LATE_TIMES if starts_nearly_right else 0.0
     path = paths.choose("flow_matching", EPSILON, time_prior_exponent=exponent, sigma_min=sigma_min)
 
+    rows: Rows
     if noise is not None:
-        rows = Rows.of((standard, couplings.check_noise(noise, draws)))
+        rows = Rows.of((standardised, couplings.check_noise(noise, draws)))
     elif coupling == "optimal":
-        wanted = checks.count("num_steps", num_steps) * batch_size
-        rows = Rows.of(couplings.optimal_pairs(rng, standard, wanted))
+        num_pairs = checks.count("num_steps", num_steps) * batch_size
+        rows = Rows.of(couplings.optimal_pairs(rng, standardised, num_pairs))
     else:
-        rows = Rows.of(standard)
+        rows = Rows.of(standardised)
 
     def with_units(inner: Flow) -> Flow:
         return Chain([inner, *units], names)
 
     fit = loop.train(
         checks.new_key(rng),
-        _Matching(batch_size, is_paired),
+        _FlowMatchingLoss(batch_size, is_paired),
         start,
-        [(rows, path)],
+        stages=[(rows, path)],
         num_steps=num_steps,
         learning_rate=learning_rate,
         optimizer=loop.muon,
@@ -112,11 +141,20 @@ def fit_flow_matching(
         title="Flow matching",
         progress_bar=progress_bar,
     )
-    return dataclasses.replace(fit, flow=with_units(fit.flow.after_training(rng)))
+    return loop.Fit(with_units(fit.flow.after_training(rng)), fit.losses)
 
 
-def _in_own_units(flow: Flow, draws: np.ndarray) -> tuple[ContinuousFlow, np.ndarray, list[Flow]]:
-    """The continuous flow to train, the draws as it sees them, and the layers that follow it."""
+def _check_coupling(coupling: object, noise: ArrayLike | None) -> None:
+    if not isinstance(coupling, str) or coupling not in couplings.COUPLINGS:
+        raise ValueError(f"coupling must be one of {couplings.COUPLINGS}; got {coupling!r:.40}.")
+    if noise is not None and coupling != "independent":
+        raise ValueError("noise already pairs each draw with a base point. Leave coupling out.")
+
+
+def _split_off_units(
+    flow: Flow, draws: np.ndarray
+) -> tuple[ContinuousFlow, np.ndarray, list[Flow]]:
+    """The continuous flow to train, the standardised draws, and the layers that restore them."""
     check_flow(flow, draws.shape[1], of="samples")
     start, *units = flow.layers if isinstance(flow, Chain) else [flow]
     if not isinstance(start, ContinuousFlow):
@@ -126,31 +164,14 @@ def _in_own_units(flow: Flow, draws: np.ndarray) -> tuple[ContinuousFlow, np.nda
         )
     if not np.allclose([start.times[0], start.times[-1]], [0, 1], atol=1e-3):
         raise ValueError("flow's times must run from 0 to 1, as the paths that it learns do.")
+
     if not units:
-        standard, units, _ = standardise(draws)
-        return start, standard, units
+        standardised, units, _ = standardise(draws)
+        return start, standardised, units
+
+    # The field of an earlier fit was trained in that fit's units, so they must be kept.
     with jax.enable_x64(True):
-        standard = np.asarray(Chain(units).inverse(draws))
-    if not np.isfinite(standard).all():
+        standardised = np.asarray(Chain(units).inverse(draws))
+    if not np.isfinite(standardised).all():
         raise ValueError("samples has rows outside the flow's Bounds. Widen them.")
-    return start, standard, units
-
-
-@dataclasses.dataclass(frozen=True)
-class _Matching:
-    batch_size: int
-    is_paired: bool
-    """Whether each row holds a base point beside its draw."""
-
-    def __call__(
-        self, flow: ContinuousFlow, data: tuple[Rows, ProbabilityPath], key: Array
-    ) -> Array:
-        (rows, path), (first, second) = data, jax.random.split(key)
-
-        def velocity(context: None, t: Array, x: Array) -> Array:
-            return flow.field(t, x)
-
-        if not self.is_paired:  # each draw is then used twice
-            return path.loss(velocity, second, rows.batch(first, -(-self.batch_size // 2)))
-        draws, noise = rows.batch(first, self.batch_size)
-        return path.error(velocity, path.times(second, self.batch_size), draws, noise)
+    return start, standardised, units

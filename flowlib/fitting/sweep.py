@@ -1,7 +1,7 @@
 """Variational fits of several architectures over several seeds, side by side."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jax import Array
@@ -14,82 +14,124 @@ from flowlib.runtime import checks, threads
 from flowlib.runtime.progress import progress
 from flowlib.targets.base import Target, check_target
 
-DRAWS = 8192  # by which each fit is scored
+NUM_DRAWS = 8192  # by which each fit is scored
+MAX_SEEDS = 1000
+
+Setting = TypeVar("Setting", bound=Hashable)
+"""What tells one architecture from another, such as a depth."""
 
 
 class Run(NamedTuple):
-    """One fit of a sweep. If it diverged, `fit` is None, `loss` is inf and the draws are NaN."""
+    """One fit of a sweep."""
 
     fit: Fit | None
+    """None if training diverged."""
     num_params: int
+    """How many numbers training could change."""
     loss: float
-    """The negative ELBO on fresh draws. It ranks fits with no knowledge of the truth."""
+    """The negative ELBO on fresh draws, or inf if training diverged. Lower is better."""
     draws: np.ndarray
+    """Those draws, shaped (n, dim). They are NaN if training diverged."""
 
 
 def sweep(
     key: Array,
     target: Target,
-    build: Callable[[Array, Any], Flow],
-    settings: Sequence[Hashable],
+    build: Callable[[Array, Setting], Flow],
+    settings: Sequence[Setting],
     *,
     num_seeds: int = 5,
     first_seed: int = 0,
     progress_bar: bool = True,
     **options: Any,
-) -> dict[Any, list[Run]]:
+) -> dict[Setting, list[Run]]:
     """Fit `build(key, setting)` to the target for each setting and seed, on every core.
 
-    `options` go to `fit_variational`. The seeds of a setting share one compilation, and a run
-    does not depend on which other settings or seeds are asked for.
+    The seeds of a setting share one compilation, and a run does not depend on which other settings
+    or seeds are asked for.
 
         runs = sweep(key, target, lambda key, depth: flows.iaf(key, 2, num_layers=depth), [2, 4])
+
+    Args:
+        key: A JAX key.
+        target: The density to fit.
+        build: Makes an untrained flow, called as `build(key, setting)`.
+        settings: What to compare: numbers, strings or tuples.
+        num_seeds: Fits of each setting.
+        first_seed: The number of the first seed, for adding seeds to an earlier sweep.
+        progress_bar: Whether to show progress.
+        **options: Passed to `fit_variational`.
+
+    Returns:
+        For each setting, its runs in the order of their seeds.
     """
     dim = check_target(target).dim
-    num_seeds = checks.count("num_seeds", num_seeds, most=1000)
+    num_seeds = checks.count("num_seeds", num_seeds, most=MAX_SEEDS)
     checks.instance("settings", settings, Sequence, "List what `build` takes, such as depths.")
-    checks.draws("num_seeds", num_seeds, DRAWS * dim * len(settings))
+    checks.draws("num_seeds", num_seeds, NUM_DRAWS * dim * len(settings))
+
     starts = starting_flows(key, build, settings, num_seeds, first_seed)
     seeds = range(first_seed, first_seed + num_seeds)
-    scoring, keys = _keys(key, seeds.stop)  # one for all scores, so that no ranking is down to luck
+    keys = _keys(key, seeds.stop)
 
-    def run(job: tuple[int, Hashable]) -> Run:
-        flow, training = starts[job], keys[job[0]][1]
+    def fit_and_score(job: tuple[int, Setting]) -> Run:
+        seed, _ = job
+        flow = starts[job]
         try:
-            fit = fit_variational(training, target, flow, progress_bar=False, **options)
+            fit = fit_variational(keys.training[seed], target, flow, progress_bar=False, **options)
         except TrainingDiverged:
-            return Run(None, flow.num_params, np.inf, np.full((DRAWS, dim), np.nan))
-        loss, draws = scores.negative_elbo(scoring, target, fit.flow, n=DRAWS)
+            return Run(None, flow.num_params, np.inf, np.full((NUM_DRAWS, dim), np.nan))
+        loss, draws = scores.negative_elbo(keys.scoring, target, fit.flow, n=NUM_DRAWS)
         return Run(fit, flow.num_params, loss.value, draws)
 
     jobs = list(starts)
+    note = f"{num_seeds} seeds each"
     with progress("Variational fits", len(jobs), progress_bar and bool(jobs)) as advance:
-        found = threads.parallel(run, jobs, done=lambda: advance(1, f"{len(seeds)} seeds each"))
-    runs = dict(zip(jobs, found, strict=True))
+        finished = threads.parallel(fit_and_score, jobs, done=lambda: advance(1, note))
+    runs = dict(zip(jobs, finished, strict=True))
     return {setting: [runs[seed, setting] for seed in seeds] for setting in settings}
 
 
 def starting_flows(
     key: Array,
-    build: Callable[[Array, Any], Flow],
-    settings: Sequence[Hashable],
+    build: Callable[[Array, Setting], Flow],
+    settings: Sequence[Setting],
     num_seeds: int,
     first_seed: int,
-) -> dict[tuple[int, Hashable], Flow]:
-    """The untrained flow of each seed and setting."""
+) -> dict[tuple[int, Setting], Flow]:
+    """The untrained flow of each seed and setting. The arguments are those of `sweep`."""
     if not callable(build) or not all(isinstance(setting, Hashable) for setting in settings):
         raise TypeError("build must be a function, and settings numbers, strings or tuples.")
-    first = checks.count("first_seed", first_seed, least=0)
-    keys = _keys(key, first + checks.count("num_seeds", num_seeds))[1][first:]
-    # Seed by seed, so that at first each core compiles a different architecture.
-    return {
-        (seed, setting): build(start, setting)
-        for seed, (start, _) in enumerate(keys, first)
-        for setting in dict.fromkeys(settings)
-    }
+    first_seed = checks.count("first_seed", first_seed, least=0)
+    num_seeds = checks.count("num_seeds", num_seeds)
+    seeds = range(first_seed, first_seed + num_seeds)
+    keys = _keys(key, seeds.stop)
+
+    # The order is seed by seed, so that at first each core compiles a different architecture.
+    flows = {}
+    for seed in seeds:
+        for setting in dict.fromkeys(settings):  # a repeated setting is built once
+            flows[seed, setting] = build(keys.building[seed], setting)
+    return flows
 
 
-def _keys(key: Array, num_seeds: int) -> tuple[Array, list[tuple[Array, Array]]]:
-    """The key for scoring, and each seed's keys for building and for training."""
-    rng, seeds = checks.generator(key), range(checks.count("num_seeds", num_seeds, most=1000))
-    return checks.new_key(rng), [(checks.new_key(rng), checks.new_key(rng)) for _ in seeds]
+class _Keys(NamedTuple):
+    """The random keys of a sweep."""
+
+    scoring: Array
+    """One for every fit. With common random numbers, Monte Carlo error barely affects a ranking."""
+    building: list[Array]
+    """For each seed's starting flows."""
+    training: list[Array]
+    """For each seed's fits."""
+
+
+def _keys(key: Array, num_seeds: int) -> _Keys:
+    """The keys of the seeds from 0 on. They are drawn in turn, so more seeds change none."""
+    rng = checks.generator(key)
+    num_seeds = checks.count("num_seeds", num_seeds, most=MAX_SEEDS)
+    keys = _Keys(scoring=checks.new_key(rng), building=[], training=[])
+    for _ in range(num_seeds):
+        keys.building.append(checks.new_key(rng))
+        keys.training.append(checks.new_key(rng))
+    return keys

@@ -1,4 +1,4 @@
-"""Weighted points of a target, with all that is known about them."""
+"""Weighted draws of a target, with its log density and gradient at each."""
 
 from typing import NamedTuple
 
@@ -8,19 +8,31 @@ NEGLIGIBLE = 1e-3  # a factor on a weight, below which the draw is dropped
 
 
 class Draws(NamedTuple):
-    """What a regression fits to, or is judged on."""
+    """What a regression is fitted to, or is scored on."""
 
     x: np.ndarray
-    weights: np.ndarray  # they sum to 1
+    """The draws, shaped (n, dim)."""
+    weights: np.ndarray
+    """One for each draw. They sum to 1."""
     log_p: np.ndarray
+    """The target's log density at each draw, up to a constant."""
     gradient: np.ndarray
-    independent: float  # roughly how many independent draws they are worth
+    """The gradient of that log density, shaped like `x`."""
+    independent: float
+    """The effective sample size: roughly how many independent draws they are worth."""
 
     def reweighted(self, factors: np.ndarray) -> "Draws":
-        """These draws with their weights multiplied, less those that no longer count."""
-        keep = factors > NEGLIGIBLE
-        weights = (self.weights * factors)[keep]
-        worth = self.independent * factors.mean()
+        """These draws with their weights multiplied, without those whose factor is negligible.
+
+        Args:
+            factors: From 0 to 1 for each draw, such as a mixture component's responsibility for it.
+        """
+        is_kept = factors > NEGLIGIBLE
+        weights = (self.weights * factors)[is_kept]
         return Draws(
-            self.x[keep], weights / weights.sum(), self.log_p[keep], self.gradient[keep], worth
+            x=self.x[is_kept],
+            weights=weights / weights.sum(),
+            log_p=self.log_p[is_kept],
+            gradient=self.gradient[is_kept],
+            independent=self.independent * factors.mean(),
         )

@@ -1,4 +1,8 @@
-"""Mixtures of Gaussians, grown by splitting the components that fit badly."""
+"""Mixtures of Gaussians, grown by splitting the components that fit badly.
+
+They are fitted by expectation–maximisation (EM). The target's density p is known at each draw, so
+the fit of a mixture q can be measured directly: log p − log q is constant where q is right.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,124 +16,191 @@ from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.triangular import Triangular
 
 MAX_COMPONENTS = 128
-GOOD_FIT = 0.3  # the standard deviation of log p − log q, at which 5 jumps in 6 are accepted
-MAX_ITERATIONS = 15  # of expectation–maximisation
-CONVERGED = 4e-3  # nats gained in one iteration
-DRAWS_TO_KEEP = 2  # for each dimension, below which a component has no covariance to speak of
-DRAWS_TO_SPLIT = 6  # independent ones for each dimension, so that each half can be fitted
-AXES_TRIED = 32  # as directions to split across
+# A standard deviation of log p − log q, at which 5 in 6 independence proposals are accepted.
+GOOD_FIT = 0.3
+MAX_ITERATIONS = 15  # of EM
+TOLERANCE = 4e-3  # EM stops once an iteration changes the mean log likelihood by less than this
+DRAWS_TO_KEEP = 2  # for each dimension. A component with fewer has no usable covariance.
+DRAWS_TO_SPLIT = 6  # effective draws for each dimension, so that each half can be fitted
+MAX_AXES_TRIED = 32  # coordinates that are examined for two modes, when a component is split
 
 
 class Gaussian(NamedTuple):
-    """A component."""
+    """A component of a mixture."""
 
     weight: float
+    """Its probability."""
     mean: np.ndarray
-    factor: np.ndarray  # Cholesky's, of the covariance
+    """Shaped (dim,)."""
+    factor: np.ndarray
+    """The lower Cholesky factor of its covariance."""
 
 
-def to_proposal(parts: list[Gaussian]) -> Proposal:
-    components = [Triangular.gaussian(part.mean, part.factor) for part in parts]
-    return Proposal.of(components, np.array([part.weight for part in parts]))
+class _Assignment(NamedTuple):
+    """The result of EM's expectation step."""
+
+    responsibilities: np.ndarray
+    """The probability that each draw came from each component, shaped (components, n)."""
+    log_q: np.ndarray
+    """The mixture's log density at each draw, up to a constant."""
+
+
+def to_proposal(components: list[Gaussian]) -> Proposal:
+    """The same mixture, in the form that can be sampled and used as a flow."""
+    maps = [Triangular.gaussian(component.mean, component.factor) for component in components]
+    weights = np.array([component.weight for component in components])
+    return Proposal.of(maps, weights)
 
 
 def grow(draws: Draws, start: list[Gaussian]) -> Iterator[Proposal]:
-    """Mixtures of ever more components, for as long as the draws can pay for them."""
-    parts, shares, log_q = _converge(draws, start)
+    """Mixtures of ever more components, until all fit well or have too few draws to be split.
+
+    Args:
+        draws: What to fit.
+        start: The components from which EM finds the first mixture.
+    """
+    components, assignment = _run_em(draws, start)
     while True:
-        yield to_proposal(parts)
-        chosen = _worth_splitting(draws, parts, shares, log_q)
-        halves = [half for k in chosen for half in _split(draws.reweighted(shares[k]), parts[k])]
-        if not halves:
+        yield to_proposal(components)
+
+        chosen = _worth_splitting(draws, components, assignment)
+        if not chosen:
             return
-        count, whole = len(parts), [part for k, part in enumerate(parts) if k not in chosen]
-        parts, shares, log_q = _converge(draws, whole + halves)
-        if len(parts) <= count:
+        unsplit = [component for index, component in enumerate(components) if index not in chosen]
+        halves = []
+        for index in chosen:
+            its_draws = draws.reweighted(assignment.responsibilities[index])
+            halves += _split(its_draws, components[index])
+
+        num_before = len(components)
+        components, assignment = _run_em(draws, unsplit + halves)
+        if len(components) <= num_before:
             return
 
 
 def from_labels(draws: Draws, labels: np.ndarray) -> list[Gaussian]:
-    """The mixture that expectation–maximisation reaches from a first division of the draws."""
-    return _converge(draws, _maximise(draws, 1.0 * (labels == np.unique(labels)[:, None])))[0]
+    """The mixture that EM reaches from a first clustering, given as a label for each draw."""
+    is_member = labels == np.unique(labels)[:, None]
+    start = _maximisation_step(draws, is_member.astype(float))
+    components, _ = _run_em(draws, start)
+    return components
 
 
 def _worth_splitting(
-    draws: Draws, parts: list[Gaussian], shares: np.ndarray, log_q: np.ndarray
+    draws: Draws, components: list[Gaussian], assignment: _Assignment
 ) -> list[int]:
-    """The components that fit badly and have draws enough, the worst first."""
-    error = (draws.log_p - log_q)[:, None]
-    misfits = np.sqrt(
-        [moments.covariance(error, own / own.sum())[1].item() for own in shares * draws.weights]
-    )
-    enough = draws.independent * shares.mean(1) > DRAWS_TO_SPLIT * (draws.x.shape[1] + 1)
-    ranked = np.argsort(-misfits * [part.weight for part in parts])
-    return [k for k in ranked if misfits[k] > GOOD_FIT and enough[k]][: MAX_COMPONENTS - len(parts)]
+    """The indices of the components that fit badly and have draws enough, the worst first."""
+    log_ratios = (draws.log_p - assignment.log_q)[:, None]
+    variances = []
+    for weights in assignment.responsibilities * draws.weights:
+        _, variance = moments.covariance(log_ratios, weights / weights.sum())
+        variances.append(variance.item())
+    misfits = np.sqrt(variances)
+
+    dim = draws.x.shape[1]
+    effective_draws = draws.independent * assignment.responsibilities.mean(1)
+    has_enough = effective_draws > DRAWS_TO_SPLIT * (dim + 1)
+
+    component_weights = [component.weight for component in components]
+    worst_first = np.argsort(-misfits * component_weights)
+    chosen = [index for index in worst_first if misfits[index] > GOOD_FIT and has_enough[index]]
+    return chosen[: MAX_COMPONENTS - len(components)]
 
 
-def _split(draws: Draws, part: Gaussian) -> list[Gaussian]:
-    """The best of a cut across each of three directions."""
-    best, halves = -np.inf, [part._replace(weight=1.0)]
-    for side in (_directions_to_cut(draws, part) > 0).T:
-        pair = _maximise(draws, np.array([side, ~side], float))
-        if len(pair) == 2:
-            pair = _maximise(draws, _expect(draws.x, pair)[0])
-        if len(pair) == 2 and (score := draws.weights @ _expect(draws.x, pair)[1]) > best:
-            best, halves = score, pair
-    return [half._replace(weight=part.weight * half.weight) for half in halves]
+def _split(draws: Draws, component: Gaussian) -> list[Gaussian]:
+    """Two components in the place of one, or the same one if no cut leaves draws for two.
 
-
-def _directions_to_cut(draws: Draws, part: Gaussian) -> np.ndarray:
-    """Each draw's position along three directions in which a Gaussian may be hiding a gap.
-
-    In whitened coordinates a Gaussian's gradient has unit variance, and across a gap it has more:
-    that gives the first. The second is the longest axis. The third is the coordinate whose kurtosis
-    is lowest for its skew, as it is for two lumps.
+    The draws are cut at the component's mean, across each of three directions. Each cut gets one
+    iteration of EM, and the one with the highest likelihood is kept.
     """
-    factor = part.factor
-    white = solve_triangular(factor, (draws.x - part.mean).T, lower=True, check_finite=False).T
-    force = moments.covariance(moments.tamed(draws.gradient @ factor), draws.weights)[1]
-    steepest = np.linalg.eigh(force)[1][:, -1]
-    longest = np.linalg.svd(factor / draws.x.std(0).clip(moments.TINY)[:, None])[2][0]
-    axes = factor[:AXES_TRIED]
-    along = white @ (axes / np.linalg.norm(axes, axis=1, keepdims=True)).T
-    lumpiest = np.argmin(draws.weights @ along**4 - (draws.weights @ along**3) ** 2)
-    return np.column_stack([white @ steepest, white @ longest, along[:, lumpiest]])
-
-
-def _converge(draws: Draws, parts: list[Gaussian]) -> tuple[list[Gaussian], np.ndarray, np.ndarray]:
-    """Expectation–maximisation: the components, each one's share of each draw, and log q."""
-    shares, log_q = _expect(draws.x, parts)
-    for _ in range(MAX_ITERATIONS):
-        parts = _maximise(draws, shares) or parts
-        before = draws.weights @ log_q
-        shares, log_q = _expect(draws.x, parts)
-        if abs(draws.weights @ log_q - before) < CONVERGED:
-            break
-    return parts, shares, log_q
-
-
-def _expect(x: np.ndarray, parts: list[Gaussian]) -> tuple[np.ndarray, np.ndarray]:
-    """Each component's share of each draw, and the mixture's log density up to a constant."""
-    terms, columns = np.empty((len(parts), len(x))), np.ascontiguousarray(x.T)
-    for row, (weight, mean, factor) in zip(terms, parts, strict=True):
-        white = np.linalg.inv(factor) @ (columns - mean[:, None])
-        height = np.log(weight) - np.log(np.diag(factor)).sum()
-        row[:] = height - np.einsum("dn,dn->n", white, white) / 2
-    top = terms.max(0)
-    shares = np.exp(np.maximum(terms - top, -50))  # denormal numbers are very slow
-    total = shares.sum(0)
-    return shares / total, top + np.log(total)
-
-
-def _maximise(draws: Draws, shares: np.ndarray) -> list[Gaussian]:
-    parts, dim = [], draws.x.shape[1]
-    for share in shares:
-        if share.sum() < DRAWS_TO_KEEP * (dim + 3):
+    best = [component._replace(weight=1.0)]
+    best_score = -np.inf
+    for projection in _projections_to_cut(draws, component):
+        is_above = projection > 0
+        pair = _maximisation_step(draws, np.array([is_above, ~is_above], float))
+        if len(pair) < 2:
             continue
-        rows = np.flatnonzero(share > 1e-4)
-        weights = draws.weights[rows] * share[rows]
+        pair = _maximisation_step(draws, _expectation_step(draws.x, pair).responsibilities)
+        if len(pair) < 2:
+            continue
+
+        score = draws.weights @ _expectation_step(draws.x, pair).log_q
+        if score > best_score:
+            best = pair
+            best_score = score
+    return [half._replace(weight=component.weight * half.weight) for half in best]
+
+
+def _projections_to_cut(draws: Draws, component: Gaussian) -> list[np.ndarray]:
+    """Each draw's position along three directions in which a Gaussian may span two modes."""
+    factor = component.factor
+    centred = draws.x - component.mean
+    whitened = solve_triangular(factor, centred.T, lower=True, check_finite=False).T
+
+    # The direction in which the gradient varies most. In whitened coordinates a Gaussian's gradient
+    # has unit variance, and across a gap between modes it has more.
+    whitened_gradient = moments.tamed(draws.gradient @ factor)
+    _, gradient_covariance = moments.covariance(whitened_gradient, draws.weights)
+    steepest = np.linalg.eigh(gradient_covariance).eigenvectors[:, -1]
+
+    # The longest principal axis, once each coordinate is scaled to unit variance.
+    deviations = draws.x.std(0).clip(moments.TINY)
+    longest = np.linalg.svd(factor / deviations[:, None]).Vh[0]
+
+    # The coordinate that looks most bimodal. Kurtosis minus squared skewness is at least 1, and it
+    # is 1 only for a distribution on two points.
+    axes = factor[:MAX_AXES_TRIED]
+    coordinates = whitened @ (axes / np.linalg.norm(axes, axis=1, keepdims=True)).T
+    kurtosis = draws.weights @ coordinates**4
+    skewness = draws.weights @ coordinates**3
+    most_bimodal = np.argmin(kurtosis - skewness**2)
+
+    return [whitened @ steepest, whitened @ longest, coordinates[:, most_bimodal]]
+
+
+def _run_em(draws: Draws, components: list[Gaussian]) -> tuple[list[Gaussian], _Assignment]:
+    """The components that EM converges to from these, and its last expectation step."""
+    assignment = _expectation_step(draws.x, components)
+    for _ in range(MAX_ITERATIONS):
+        score_before = draws.weights @ assignment.log_q
+        updated = _maximisation_step(draws, assignment.responsibilities)
+        if updated:  # with very few draws, no component may survive
+            components = updated
+
+        assignment = _expectation_step(draws.x, components)
+        if abs(draws.weights @ assignment.log_q - score_before) < TOLERANCE:
+            break
+    return components, assignment
+
+
+def _expectation_step(x: np.ndarray, components: list[Gaussian]) -> _Assignment:
+    columns = np.ascontiguousarray(x.T)
+    log_terms = np.empty((len(components), len(x)))
+    for index, (weight, mean, factor) in enumerate(components):
+        whitened = np.linalg.inv(factor) @ (columns - mean[:, None])
+        log_peak = np.log(weight) - np.log(np.diag(factor)).sum()
+        log_terms[index] = log_peak - np.einsum("dn,dn->n", whitened, whitened) / 2
+
+    largest = log_terms.max(0)
+    # The floor keeps subnormal numbers out, because arithmetic on them is very slow.
+    terms = np.exp(np.maximum(log_terms - largest, -50))
+    total = terms.sum(0)
+    return _Assignment(responsibilities=terms / total, log_q=largest + np.log(total))
+
+
+def _maximisation_step(draws: Draws, responsibilities: np.ndarray) -> list[Gaussian]:
+    """A Gaussian for each row of responsibilities, except those that have too few draws."""
+    dim = draws.x.shape[1]
+    components = []
+    for responsibility in responsibilities:
+        if responsibility.sum() < DRAWS_TO_KEEP * (dim + 3):
+            continue
+        rows = np.flatnonzero(responsibility > 1e-4)
+        weights = draws.weights[rows] * responsibility[rows]
         mean, covariance = moments.covariance(draws.x[rows], weights / weights.sum())
-        # A covariance from few draws is too narrow in some direction, so widen it.
-        slack = 1 + (dim + 2) / max(draws.independent * share.mean(), dim + 2)
-        parts.append(Gaussian(weights.sum(), mean, moments.cholesky(slack * covariance)))
-    return parts
+
+        # A covariance from few draws is too small in some direction, so inflate it, up to twofold.
+        effective_draws = draws.independent * responsibility.mean()
+        inflation = 1 + (dim + 2) / max(effective_draws, dim + 2)
+        components.append(Gaussian(weights.sum(), mean, moments.cholesky(inflation * covariance)))
+    return components

@@ -1,21 +1,24 @@
-"""Weighted and robust moments of rows."""
+"""Weighted and robust moments of the rows of a matrix shaped (n, dim)."""
 
 import numpy as np
 
 from flowlib.runtime import robust
 
 TINY = 1e-200  # stands in for a variance of zero
-FLAT = 1e-3  # for a normal, the variances of a coordinate and of its gradient multiply to 1
-WILD = 4  # robust standard deviations
+# For a normal, the variances of a coordinate and of its gradient multiply to 1. Where the product
+# is under this, the density is nearly flat, as a uniform is, and its gradient tells no scale.
+FLAT = 1e-3
+OUTLIER_DISTANCE = 4  # robust standard deviations from the median
 
 
 def centre_and_spread(
     x: np.ndarray, weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's median, and a standard deviation that heavy tails cannot inflate."""
-    middle, spread = robust.centre_and_spread(x, weights, tail=0.1)
-    spread = np.where(spread > 0, spread, x.std(0))
-    return middle, np.where(spread > 0, spread, np.maximum(1e-6 * np.abs(middle), 1e-6))
+    """Each column's median, and a positive standard deviation that heavy tails cannot inflate."""
+    median, spread = robust.centre_and_spread(x, weights, tail=0.1)
+    spread = np.where(spread > 0, spread, x.std(0))  # for a column that is mostly one value
+    spread_if_constant = np.maximum(1e-6 * np.abs(median), 1e-6)
+    return median, np.where(spread > 0, spread, spread_if_constant)
 
 
 def covariance(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -26,22 +29,28 @@ def covariance(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def cholesky(matrix: np.ndarray) -> np.ndarray:
-    """A Cholesky factor, with just enough on the diagonal for one to exist."""
+    """A covariance's Cholesky factor, with just enough added to the diagonal for one to exist."""
+    # The jitter is added to the correlation matrix, so that the units of a column do not matter.
     scale = np.sqrt(np.maximum(np.diag(matrix), TINY))
-    unit = matrix / scale / scale[:, None]
-    for ridge in 1e-13, 1e-9, 1e-5, 1e-1:
+    correlation = matrix / scale / scale[:, None]
+    for jitter in 1e-13, 1e-9, 1e-5, 1e-1:
         try:
-            return scale[:, None] * np.linalg.cholesky(unit + ridge * np.eye(len(unit)))
+            factor = np.linalg.cholesky(correlation + jitter * np.eye(len(matrix)))
         except np.linalg.LinAlgError:
             continue
+        return scale[:, None] * factor
     return np.diag(scale)
 
 
 def tamed(x: np.ndarray) -> np.ndarray:
-    """Rows shrunk toward the median wherever one is a wild outlier, keeping its direction."""
+    """The rows, with each outlier moved straight toward the median until it no longer is one.
+
+    This is winsorising, but of whole rows, so that an outlier keeps its direction.
+    """
     centre, spread = centre_and_spread(x)
-    worst = np.abs((x - centre) / spread).max(1, keepdims=True)
-    return centre + (x - centre) / np.maximum(worst / WILD, 1)
+    distance = np.abs((x - centre) / spread).max(1, keepdims=True)
+    shrinkage = np.maximum(distance / OUTLIER_DISTANCE, 1)
+    return centre + (x - centre) / shrinkage
 
 
 def score_covariance(
@@ -51,15 +60,27 @@ def score_covariance(
 
     It minimises the Fisher divergence among Gaussians, and for a Gaussian target it is exact
     from any dim + 1 points, however they are spread (Seyboldt et al. 2026, the metric
-    of nutpie). With too few points it keeps to the diagonal.
+    of nutpie). With fewer than 2 dim points, only the diagonal is estimated.
+
+    Args:
+        x: The draws.
+        gradient: ∇ log p at each draw.
+        weights: One for each draw. They sum to 1.
+        flat: In a direction where the variances of x and of the gradient multiply to less than
+            this, the variance of x alone decides.
     """
-    spread, force = covariance(x, weights)[1], covariance(gradient, weights)[1]
-    variance = np.maximum(np.diag(spread), TINY)
-    # Where gradient variance times variance is under `flat`, the spread alone decides.
-    floor = flat / variance
-    if len(x) < 2 * x.shape[1]:
-        return np.diag(np.sqrt(variance / np.maximum(np.diag(force), floor)))
-    factor = cholesky(spread)
-    values, vectors = np.linalg.eigh(factor.T @ force @ factor)
-    root = factor @ vectors * np.where(values > flat, values, 1) ** -0.25
+    num_draws, dim = x.shape
+    _, x_covariance = covariance(x, weights)
+    _, gradient_covariance = covariance(gradient, weights)
+
+    if num_draws < 2 * dim:
+        variance = np.maximum(np.diag(x_covariance), TINY)
+        gradient_variance = np.maximum(np.diag(gradient_covariance), flat / variance)
+        return np.diag(np.sqrt(variance / gradient_variance))
+
+    # With Cov(x) = L Lᵀ and Cov(∇ log p) = G, the geometric mean is L (Lᵀ G L)^(−1/2) Lᵀ.
+    factor = cholesky(x_covariance)
+    eigenvalues, eigenvectors = np.linalg.eigh(factor.T @ gradient_covariance @ factor)
+    eigenvalues = np.where(eigenvalues > flat, eigenvalues, 1)
+    root = (factor @ eigenvectors) * eigenvalues**-0.25
     return root @ root.T

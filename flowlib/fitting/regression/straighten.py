@@ -15,67 +15,110 @@ from flowlib.fitting.regression.proposal import Proposal
 from flowlib.fitting.regression.triangular import fit_triangular, orders
 from flowlib.flows import Chain
 from flowlib.flows.base import normal_log_prob
+from flowlib.flows.triangular import Triangular
 from flowlib.runtime import threads
 
 MAX_DIM = 256
-MOST_ROWS = 10_000
-TIED = 1e-6  # a residual this small beside its column's spread is rounding error
-LEAST_GAIN = 0.5  # nats. For less, the map would only bend edges that lie along the axes.
+MAX_ROWS = 10_000  # that the map is chosen from, and that it is applied to at once
+MIN_RESIDUAL = 1e-6  # a residual this small beside its column's spread is rounding error
+# The nats by which the map must beat independent coordinates. For less, its main effect would be to
+# curve any edges of the support that lie along the axes, which makes them harder to learn.
+MIN_GAIN = 0.5
 
 
 class Straightened(NamedTuple):
-    """Draws as `noise`, the flow that restores them, and log |det ∂noise/∂x| for each."""
+    """Draws under the inverse of a triangular map."""
 
     noise: np.ndarray
+    """Each coordinate's standardised residual, given those before it. It is shaped like x."""
     flow: Chain
+    """The map from the noise back to the draws x."""
     log_det: np.ndarray
+    """log |det ∂noise/∂x| at each draw."""
+
+
+class _Candidate(NamedTuple):
+    """A triangular map, and the order of the columns that it was fitted in."""
+
+    triangular: Triangular
+    order: np.ndarray
+
+    def proposal(self) -> Proposal:
+        """Its density, with the columns in their original order."""
+        return Proposal.of([self.triangular], order=self.order)
 
 
 def straighten(rng: np.random.Generator, x: np.ndarray, weights: np.ndarray) -> Straightened | None:
-    """The draws under a triangular map, if on held-out rows it beats independent coordinates."""
-    size, dim = x.shape
-    if not 1 < dim <= MAX_DIM or size < max(200, 10 * dim):
-        return None
-    rows = rng.permutation(size)[:MOST_ROWS]
-    held, kept = np.split(rows, [len(rows) // 5])
-    shares = weights[kept] / weights[kept].sum()
-    independent = 1 / np.sum(shares**2)
+    """The draws under a triangular map, or None if there is no map that is worth having.
 
-    def score(fit: Proposal) -> float:
-        return np.average(fit.log_prob(x[held]), weights=weights[held])
+    Args:
+        rng: Chooses the rows to fit to and to hold out.
+        x: The draws, shaped (n, dim).
+        weights: One for each draw. They need not sum to 1.
+    """
+    num_draws, dim = x.shape
+    if not 1 < dim <= MAX_DIM or num_draws < max(200, 10 * dim):
+        return None
 
     with np.errstate(all="ignore"), threads.one_blas_thread():
-        centre, spread = moments.centre_and_spread(x[kept], shares)
-        u = (x[kept] - centre) / spread
-        maps = [
-            (fit_triangular(x[kept][:, order], shares, independent), order)
-            for order in orders(u, u, independent)
-        ]
-        best, order = max(maps, key=lambda found: score(Proposal.of([found[0]], order=found[1])))
-        apart = _independent_score(u, (x[held] - centre) / spread, shares, weights[held])
-        if not score(Proposal.of([best], order=order)) > apart - np.log(spread).sum() + LEAST_GAIN:
+        best = _choose_map(rng, x, weights)
+        if best is None:
             return None
-        if (tied := best.log_scale < np.log(TIED)).any():
-            raise ValueError(
-                f"Column {order[tied.argmax()]} of samples follows from the others, as in a "
-                "simplex, so the draws have no density. Drop that column."
-            )
-        best = dataclasses.replace(best, knots=None)  # each residual's shape is left to the network
-        blocks = np.array_split(x[:, order], 1 + size // MOST_ROWS)
-        noise, log_det = zip(*map(best.inverse_point, blocks), strict=True)
-    if not all(np.isfinite(block).all() for block in noise):
+        _check_has_density(best)
+
+        # The splines are dropped, because the network will learn each residual's shape.
+        best = best._replace(triangular=dataclasses.replace(best.triangular, knots=None))
+        blocks = np.array_split(x[:, best.order], 1 + num_draws // MAX_ROWS)
+        noise_blocks, log_det_blocks = zip(*map(best.triangular.inverse_point, blocks), strict=True)
+
+    noise = np.concatenate(noise_blocks)
+    if not np.isfinite(noise).all():
         return None
-    flow = Proposal.of([best], order=order).flow
-    return Straightened(np.concatenate(noise), flow, np.concatenate(log_det))
+    return Straightened(noise, best.proposal().flow, np.concatenate(log_det_blocks))
 
 
-def _independent_score(
-    kept: np.ndarray, held: np.ndarray, shares: np.ndarray, weights: np.ndarray
-) -> float:
-    """The mean log density of held-out rows, if each standardised column is fitted alone."""
-    total = 0.0
-    for fitted, unseen in zip(kept.T, held.T, strict=True):
-        shape = fit_marginal(fitted, shares, 1 / np.sum(shares**2))
-        log_prob = normal_log_prob(unseen[:, None]) if shape is None else shape.log_prob(unseen)
-        total += np.average(log_prob, weights=weights)
-    return total
+def _choose_map(rng: np.random.Generator, x: np.ndarray, weights: np.ndarray) -> _Candidate | None:
+    """The map that scores best on held-out rows, if it clearly beats independent coordinates."""
+    rows = rng.permutation(len(x))[:MAX_ROWS]
+    held_out, training = np.split(rows, [len(rows) // 5])
+    training_weights = weights[training] / weights[training].sum()
+    ess = 1 / np.sum(training_weights**2)
+
+    centre, spread = moments.centre_and_spread(x[training], training_weights)
+    u = (x[training] - centre) / spread
+    held_out_u = (x[held_out] - centre) / spread
+
+    def held_out_mean(log_probs: np.ndarray) -> float:
+        return np.average(log_probs, weights=weights[held_out])
+
+    def score(candidate: _Candidate) -> float:
+        return held_out_mean(candidate.proposal().log_prob(x[held_out]))
+
+    candidates = [
+        _Candidate(fit_triangular(x[training][:, order], training_weights, ess), order)
+        for order in orders(u, u, ess)
+    ]
+    best = max(candidates, key=score)
+
+    # The score to beat is that of each column fitted alone.
+    baseline = 0.0
+    for column, held_out_column in zip(u.T, held_out_u.T, strict=True):
+        marginal = fit_marginal(column, training_weights, ess)
+        if marginal is None:
+            baseline += held_out_mean(normal_log_prob(held_out_column[:, None]))
+        else:
+            baseline += held_out_mean(marginal.log_prob(held_out_column))
+    baseline -= np.log(spread).sum()  # from the units of u to those of x
+
+    return best if score(best) > baseline + MIN_GAIN else None
+
+
+def _check_has_density(fit: _Candidate) -> None:
+    """Refuse draws in which one column is a function of the others."""
+    is_determined = fit.triangular.log_scale < np.log(MIN_RESIDUAL)
+    if is_determined.any():
+        column = fit.order[is_determined.argmax()]
+        raise ValueError(
+            f"Column {column} of samples follows from the others, as in a simplex, so the draws "
+            "have no density. Drop that column."
+        )

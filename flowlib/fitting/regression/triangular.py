@@ -1,8 +1,15 @@
 """Fitting one triangular map: each coordinate's mean and log-scale, given those before it.
 
-Terms are chosen one coordinate at a time and kept only when significant. A hierarchy needs few
-of them, so a few thousand draws suffice in hundreds of dimensions, and a log-scale that is
-truly linear stays linear far beyond the draws, down the neck of a funnel.
+With u the standardised draws, coordinate i has the heteroscedastic regression
+
+    uᵢ = meanᵢ(u₁, …, uᵢ₋₁) + exp(log_scaleᵢ(u₁, …, uᵢ₋₁)) · noiseᵢ,
+
+where the mean and the log-scale are each a linear combination of a few `terms`. These are found by
+stepwise regression. In each pass, score tests put forward some candidate terms, and backward
+elimination keeps the significant ones. Finally, any noise that is not normal gets a spline.
+
+A hierarchical model needs few terms, so a few thousand draws suffice in hundreds of dimensions. And
+a log-scale that is truly linear stays linear far beyond the draws, down the neck of a funnel.
 """
 
 import dataclasses
@@ -11,317 +18,497 @@ import numpy as np
 
 from flowlib.fitting.regression import moments
 from flowlib.fitting.regression.marginals import Marginal, fit_marginal, straight_knots
-from flowlib.flows.triangular import (
-    BASES,
-    MAX_DEPTH,
-    MAX_LOG_SCALE,
-    Bends,
-    Triangular,
-    basis,
-    unit_inverse,
+from flowlib.fitting.regression.terms import (
+    CONSTANT,
+    HIGH_HINGE,
+    HINGES,
+    LINEAR,
+    LOG_SQUARE,
+    LOW_HINGE,
+    Basis,
+    Term,
+    backward_elimination,
+    with_ridge,
 )
+from flowlib.flows.triangular import MAX_DEPTH, MAX_LOG_SCALE, Bends, Triangular, unit_inverse
 
-FREEDOM = 8.0  # residuals are weighted as a Student t, so a stray draw cannot steer a fit
-PASSES = 4
+# Residuals are weighted as a Student t with these degrees of freedom, so that no outlier can
+# dominate a fit.
+DF = 8.0
+MAX_PASSES = 4
+FEW_DIMENSIONS = 24  # up to here there is time to try more orders and more terms
+MIN_SCORE_STATISTIC = 6.0  # that makes a term a candidate, in more dimensions than that
+HUB_SIZE = 8  # a coordinate is a *hub* if the scales of this many others depend on it
 
-Term = tuple[int, int]  # a product of two columns of the basis; column 0 is the constant
-CONSTANT = (0, 0)
+
+def fit_triangular(
+    x: np.ndarray, weights: np.ndarray, ess: float, gradient: np.ndarray | None = None
+) -> Triangular:
+    """A sparse triangular map, with a spline for each residual that is not normal.
+
+    Args:
+        x: The draws, shaped (n, dim). Each column is regressed on those to its left.
+        weights: One for each draw. They sum to 1.
+        ess: The draws' effective sample size.
+        gradient: The gradient of the log density at each draw, if it is known.
+    """
+    centre, spread = moments.centre_and_spread(x, weights)
+    fitter = _Fitter((x - centre) / spread, weights, ess)
+
+    fitter.run_pass(is_first=True)
+    for _ in range(MAX_PASSES - 1):
+        terms_before = fitter.selected_terms()
+        fitter.run_pass(is_first=False)
+        if fitter.selected_terms() == terms_before:
+            break
+
+    if gradient is not None:
+        fitter.refit_means_with_gradient(gradient * spread)
+    return fitter.to_map(centre, spread)
+
+
+def orders(x: np.ndarray, local_scales: np.ndarray, ess: float) -> list[np.ndarray]:
+    """The orders of the coordinates in which a triangular map is worth fitting.
+
+    A coordinate's scale can depend only on earlier ones. So besides the given order, there may be
+    one with the scale parameters first. In few dimensions there is also the reversed order.
+
+    Args:
+        x: The draws, shaped (n, dim).
+        local_scales: Shaped like x. It is anything whose magnitude follows each coordinate's local
+            scale or the inverse of it, such as the centred draws or the gradient.
+        ess: The draws' effective sample size.
+    """
+    dim = x.shape[1]
+    given = tuple(range(dim))
+    candidates = [given]
+
+    scale_parameters = _scale_parameters(x, local_scales, ess)
+    early = max(len(scale_parameters), dim // 4)
+    if any(index >= early for index in scale_parameters):
+        others = [index for index in given if index not in scale_parameters]
+        candidates.append((*scale_parameters, *others))
+    if dim <= FEW_DIMENSIONS:
+        candidates.append(given[::-1])
+
+    return [np.array(order) for order in dict.fromkeys(candidates)]  # without repeats
+
+
+def _scale_parameters(x: np.ndarray, local_scales: np.ndarray, ess: float) -> list[int]:
+    """The coordinates on which the scales of others depend most, the most influential first."""
+    dim = x.shape[1]
+    centre, spread = moments.centre_and_spread(x)
+    u = ((x - centre) / spread).clip(-3, 3)
+    _, typical_scales = moments.centre_and_spread(local_scales)
+    log_scales = np.log(np.abs(local_scales) / typical_scales + 1e-3)
+
+    # Entry (i, j) is the share of the variance of coordinate j's log-scale that i explains.
+    correlations = np.nan_to_num(np.corrcoef(u.T, log_scales.T))
+    explained = correlations[:dim, dim:] ** 2
+    np.fill_diagonal(explained, 0)
+    is_significant = explained > 25 / ess  # five standard errors
+    influence = np.where(is_significant, explained, 0).sum(1)
+
+    threshold = max(influence.max() / 4, 0.05)
+    return [int(index) for index in np.argsort(-influence) if influence[index] > threshold]
+
+
+def _constant_only() -> dict[Term, float]:
+    return {CONSTANT: 0.0}
 
 
 @dataclasses.dataclass
 class _Equation:
-    """One coordinate's terms and coefficients."""
+    """One coordinate's regression."""
 
-    mean: dict[Term, float]
-    log_scale: dict[Term, float]
+    mean: dict[Term, float] = dataclasses.field(default_factory=_constant_only)
+    """The coefficient of each term in the mean. The constant comes first."""
+    log_scale: dict[Term, float] = dataclasses.field(default_factory=_constant_only)
+    """The same for the log-scale."""
     level: int = 0
+    """The length of the longest chain of nonlinear dependence that ends at this coordinate.
 
-
-def fit_triangular(
-    x: np.ndarray, weights: np.ndarray, independent: float, gradient: np.ndarray | None = None
-) -> Triangular:
-    """A sparse triangular map, with a spline for each residual that is not normal.
-
-    The weights sum to 1, and the rows are worth about `independent` independent draws.
-    `gradient` is that of the log density at each row, where it is known.
+    Drawing from the map takes one pass over all coordinates for each level, so levels are limited.
     """
-    centre, spread = moments.centre_and_spread(x, weights)
-    fitter = _Fitter((x - centre) / spread, weights, independent)
-    for index in range(PASSES):
-        if not fitter.improve(first=index == 0) and index:
-            break
-    if gradient is not None:
-        fitter.sharpen(gradient * spread)
-    return fitter.to_map(centre, spread)
 
-
-def orders(x: np.ndarray, sizes: np.ndarray, independent: float) -> list[np.ndarray]:
-    """Orders worth trying: as given; the coordinates that set others' scales first; reversed.
-
-    `sizes` is anything whose magnitude follows each coordinate's local scale, or its inverse.
-    """
-    dim = x.shape[1]
-    natural = np.arange(dim)
-    centre, spread = moments.centre_and_spread(x)
-    u = ((x - centre) / spread).clip(-3, 3)
-    force = np.abs(sizes) / moments.centre_and_spread(sizes)[1]
-    links = np.nan_to_num(np.corrcoef(u.T, np.log(force + 1e-3).T))[:dim, dim:] ** 2
-    np.fill_diagonal(links, 0)
-    influence = np.where(links > 25 / independent, links, 0).sum(1)
-    hubs = [i for i in np.argsort(-influence) if influence[i] > max(influence.max() / 4, 0.05)]
-    hubs_first = np.array(list(dict.fromkeys([*hubs, *natural])))
-    late = bool(hubs and max(hubs) >= max(len(hubs), dim // 4))
-    tried = [natural] + [hubs_first] * late + [natural[::-1]] * (dim <= 24)
-    return [np.array(order) for order in dict.fromkeys(map(tuple, tried))]
+    @property
+    def has_constant_scale(self) -> bool:
+        return len(self.log_scale) == 1
 
 
 class _Fitter:
-    def __init__(self, u: np.ndarray, weights: np.ndarray, independent: float) -> None:
-        self.u, self.weights, self.independent, self.dim = u, weights, independent, u.shape[1]
-        self.table = np.ascontiguousarray(basis(u).T)
-        self.owner = np.append(-1, np.tile(np.arange(self.dim), BASES))
-        self.equations = [_Equation({CONSTANT: 0.0}, {CONSTANT: 0.0}) for _ in range(self.dim)]
-        # A scale that is exponential in a heavy-tailed coordinate, or in a square, overflows in
-        # the very tails where it matters.
-        light, none = np.abs(u).max(0) < 9, np.zeros(self.dim, bool)
-        self.may_scale = np.concatenate([[True], light, none, light, light, light, ~none])
-        self.hubs = none  # coordinates that set many others' scales
-        self.residuals, self.log_scales = u.T.copy(), np.zeros(u.T.shape)
+    """The regressions of all coordinates, which its methods revise in place.
 
-    def improve(self, *, first: bool) -> bool:
-        """Revise every equation, and say whether any gained or lost a term."""
-        before = [(set(e.mean), set(e.log_scale)) for e in self.equations]
-        bent = [{self.owner[c] for t in e.log_scale for c in t if c} for e in self.equations]
-        self.hubs = np.bincount([hub for hubs in bent for hub in hubs], minlength=self.dim) >= 8
-        offers = self._linear_offers() if first else self._mean_offers()
-        for index, offered in enumerate(offers):
-            self._fit_mean(index, offered)
-        for index, offered in enumerate(self._scale_offers()):
-            self._fit_scale(index, offered)
-            self._fit_mean(index, [])
-        return before != [(set(e.mean), set(e.log_scale)) for e in self.equations]
+    Attributes:
+        u: The standardised draws, shaped (n, dim).
+        weights: One for each draw. They sum to 1.
+        ess: The draws' effective sample size.
+        basis: The functions of u from which terms are made.
+        equations: One for each coordinate.
+        residuals: Each coordinate minus its fitted mean, shaped (dim, n).
+        log_scales: Each coordinate's fitted log-scale, shaped (dim, n).
+        is_hub: For each coordinate, whether it was a hub at the start of this pass.
+        is_allowed_in_scale: For each basis function, whether a log-scale may use it.
+    """
 
-    def sharpen(self, force: np.ndarray) -> None:
-        """Fit again the means that must hold down a neck, with the gradient as a control variate.
+    def __init__(self, u: np.ndarray, weights: np.ndarray, ess: float) -> None:
+        self.u = u
+        self.weights = weights
+        self.ess = ess
+        self.dim = u.shape[1]
+        self.basis = Basis(u)
+        self.equations = [_Equation() for _ in range(self.dim)]
+        self.residuals = u.T.copy()
+        self.log_scales = np.zeros(u.T.shape)
+        self.is_hub = np.zeros(self.dim, bool)
+        self.is_allowed_in_scale = self._functions_allowed_in_scale()
 
-        A normal coordinate's residual is minus its variance times its gradient. So with that as
-        one more regressor there is next to no noise left, however few draws reach the neck.
+    def selected_terms(self) -> list[tuple[set[Term], set[Term]]]:
+        """The terms of each coordinate's mean and log-scale, without their coefficients."""
+        return [(set(equation.mean), set(equation.log_scale)) for equation in self.equations]
+
+    def run_pass(self, *, is_first: bool) -> None:
+        """Revise every mean, and then every log-scale."""
+        num_dependents = np.zeros(self.dim, int)
+        for equation in self.equations:
+            num_dependents[self.basis.coordinates_in(equation.log_scale)] += 1
+        self.is_hub = num_dependents >= HUB_SIZE
+
+        mean_candidates = self._linear_candidates() if is_first else self._mean_candidates()
+        for index, candidates in enumerate(mean_candidates):
+            self._fit_mean(index, candidates)
+        for index, candidates in enumerate(self._scale_candidates()):
+            self._fit_scale(index, candidates)
+            self._fit_mean(index, [])  # a new scale gives the draws new weights
+
+    def refit_means_with_gradient(self, gradient: np.ndarray) -> None:
+        """Refit the mean of each coordinate whose scale varies, with a control variate.
+
+        Down the neck of a funnel, a mean must be right to within a tiny scale. A normal
+        coordinate's residual is minus its variance times its gradient. So with that product as one
+        more regressor there is next to no noise left, however few draws reach the neck.
         """
         for index, equation in enumerate(self.equations):
-            if len(equation.log_scale) == 1:
+            if equation.has_constant_scale:
                 continue
-            y, precision = self.u[:, index], self._precision(index)
-            control = np.exp(2 * self.log_scales[index]) * force[:, index]
-            design = np.vstack([self._design(list(equation.mean)), control])
+            y = self.u[:, index]
+            precision = self._precision(index)
+            control_variate = np.exp(2 * self.log_scales[index]) * gradient[:, index]
+            design = np.vstack([self.basis.design(equation.mean), control_variate])
             weighted = design * precision
-            values = np.linalg.solve(_ridged(weighted @ design.T), weighted @ y)
-            if (
-                precision @ (y - values @ design) ** 2
-                < 0.2 * precision @ self.residuals[index] ** 2
-            ):
-                equation.mean = dict(zip(equation.mean, values[:-1], strict=True))
-                self.residuals[index] = y - values[:-1] @ design[:-1]
+            coefficients = np.linalg.solve(with_ridge(weighted @ design.T), weighted @ y)
 
-    def to_map(self, centre: np.ndarray, spread: np.ndarray) -> Triangular:
-        shapes = [self._fit_shape(index) for index in range(self.dim)]
-        terms = sorted(
-            {t for e in self.equations for t in e.mean if not self._is_linear(t)}
-            | {t for e in self.equations for t in e.log_scale if t != CONSTANT}
-        )
-        unmix, shift, log_scale = np.eye(self.dim), np.zeros(self.dim), np.zeros(self.dim)
-        means, scales = np.zeros((2, self.dim, len(terms)))
-        column = {term: index for index, term in enumerate(terms)}
-        for index, equation in enumerate(self.equations):
-            for term, value in equation.mean.items():
-                if term == CONSTANT:
-                    shift[index] = value
-                elif self._is_linear(term):
-                    unmix[index, term[0] - 1] = -value
-                else:
-                    means[index, column[term]] = value
-            for term, value in equation.log_scale.items():
-                if term != CONSTANT:
-                    scales[index, column[term]] = value
-            noise = self.residuals[index] * np.exp(-self.log_scales[index])
-            log_scale[index] = equation.log_scale[CONSTANT]
-            if shapes[index] is None:
-                offset = self.weights @ noise if len(equation.log_scale) == 1 else 0.0
-                shift[index] += offset * np.exp(log_scale[index])
-                log_scale[index] += np.log(self.weights @ (noise - offset) ** 2 + 1e-200) / 2
-        levels = np.array([self._relevel(equation) for equation in self.equations])
-        bends = (
-            Bends(np.array(terms), means, scales, levels, int(levels.max()) + 1) if terms else None
-        )
-        knots = None
-        if any(shapes):
-            each = [straight_knots() if shape is None else shape.knots() for shape in shapes]
-            knots = np.ascontiguousarray(np.transpose(each, (0, 2, 1)))
-        mix = unit_inverse(unmix)
-        return Triangular(centre, spread, mix, unmix, shift, log_scale, bends, knots)
+            # If the control variate leaves much of the error, the coordinate is not normal.
+            error = precision @ (y - coefficients @ design) ** 2
+            allowed_error = 0.2 * precision @ self.residuals[index] ** 2
+            if error < allowed_error:
+                mean_coefficients = coefficients[:-1]
+                equation.mean = dict(zip(equation.mean, mean_coefficients, strict=True))
+                self.residuals[index] = y - mean_coefficients @ design[:-1]
 
-    def _fit_shape(self, index: int) -> Marginal | None:
-        """The density of a residual. Terms that only blur it, as across two wells, are dropped."""
-        equation, log_scale = self.equations[index], self.log_scales[index]
-        noise = self.residuals[index] * np.exp(-log_scale)
-        shape = fit_marginal(noise, self.weights, self.independent)
-        count = len(equation.mean) + len(equation.log_scale) - 2
-        if shape is None or not count:
-            return shape
-        alone = fit_marginal(self.u[:, index], self.weights, self.independent)
-        if alone is not None:
-            gain = shape.log_prob(noise) - log_scale - alone.log_prob(self.u[:, index])
-            if self.weights @ gain < 4 * count / self.independent:
-                equation.mean, equation.log_scale = {CONSTANT: 0.0}, {CONSTANT: 0.0}
-                return alone
-        return shape
+    # Candidate terms. Each of these methods gives one list for each coordinate.
 
-    def _linear_offers(self) -> list[list[Term]]:
+    def _linear_candidates(self) -> list[list[Term]]:
         """The earlier coordinates that matter most in a plain linear regression."""
-        factor = moments.cholesky(moments.covariance(moments.tamed(self.u), self.weights)[1])
-        inverse = np.tril(np.linalg.inv(factor))
-        strength = np.tril(inverse**2 / (np.cumsum(inverse**2, axis=0) - inverse**2 + 1e-300), -1)
-        return [
-            [
-                (1 + j, 0)
-                for j in np.argsort(-row[:i])[:40]
-                if i <= 24 or row[j] * self.independent > 6
-            ]
-            for i, row in enumerate(strength)
-        ]
+        _, covariance = moments.covariance(moments.tamed(self.u), self.weights)
+        # Row i of the inverse Cholesky factor holds the regression of coordinate i on all those
+        # before it. The sums down a column give the variances of those coefficients. So entry
+        # (i, j) of `strengths`, times the sample size, is the squared t statistic of j in that fit.
+        squares = np.tril(np.linalg.inv(moments.cholesky(covariance))) ** 2
+        variances = np.cumsum(squares, axis=0) - squares + 1e-300
+        strengths = np.tril(squares / variances, -1)
 
-    def _mean_offers(self) -> list[list[Term]]:
-        precision = np.array([self._precision(index) for index in range(self.dim)])
-        scores = (self.table @ (precision * self.residuals).T) ** 2 / (self.table**2 @ precision.T)
-        offers = self._best(scores, 6)
-        for equation, offered in zip(self.equations, offers, strict=True):
-            # How far a coordinate follows its parents may change with whatever sets its scale.
-            strongest = sorted(equation.mean, key=lambda term: -abs(equation.mean[term]))
-            parents = [term[0] for term in strongest if self._is_linear(term) and term[0]][:3]
-            for hub in sorted({self.owner[term[0]] for term in equation.log_scale} - {-1})[:3]:
-                hub_columns = 1 + hub + self.dim * np.array([0, 2, 3, 4])
-                offered += [(int(c), p) for c in hub_columns for p in [0, *parents] if p != 1 + hub]
-        return offers
+        candidates = []
+        for index, strength in enumerate(strengths):
+            parents = np.argsort(-strength[:index])[:40]
+            if index > FEW_DIMENSIONS:
+                parents = parents[strength[parents] * self.ess > MIN_SCORE_STATISTIC]
+            candidates.append([Term(self.basis.index(LINEAR, parent)) for parent in parents])
+        return candidates
 
-    def _scale_offers(self) -> list[list[Term]]:
-        surprise = _surprise(self.residuals * np.exp(-self.log_scales))
-        surprise -= (surprise @ self.weights)[:, None]
-        variance = self.table**2 @ self.weights - (self.table @ self.weights) ** 2
-        scores = (self.table @ (surprise * self.weights).T) ** 2 / (variance[:, None] + 1e-12)
-        scores[~self.may_scale] = 0
-        offers = self._best(scores, 3)
-        for equation, offered in zip(self.equations, offers, strict=True):
-            hubs = {self.owner[term[0]] for term in [*offered, *equation.log_scale]} - {-1}
-            offered += [(int(1 + hub), 0) for hub in sorted(hubs)]
-            known = {self.owner[term[0]] for term in equation.log_scale} - {-1}
-            offered += [
-                (int(1 + hub + self.dim * base), 0) for hub in sorted(known) for base in (2, 4)
-            ]
-        return offers
+    def _mean_candidates(self) -> list[list[Term]]:
+        """The basis functions that best predict each residual, and some interactions."""
+        values = self.basis.values
+        precisions = np.array([self._precision(index) for index in range(self.dim)])
+        scores = values @ (precisions * self.residuals).T
+        information = values**2 @ precisions.T
 
-    def _best(self, scores: np.ndarray, most: int) -> list[list[Term]]:
-        earlier = (self.owner[:, None] < np.arange(self.dim)) & (self.owner[:, None] >= 0)
-        scores = np.where(earlier, np.nan_to_num(scores), 0) * self.independent
-        # With few coordinates there is time to try terms that help only in company.
-        least = 0.0 if self.dim <= 24 else 6.0
-        return [[(int(c), 0) for c in np.argsort(-s)[:most] if s[c] > least] for s in scores.T]
+        candidates = self._best_functions(scores**2 / information, most=6)
+        for equation, terms in zip(self.equations, candidates, strict=True):
+            terms.extend(self._interactions(equation))
+        return candidates
 
-    def _fit_mean(self, index: int, offered: list[Term]) -> None:
+    def _interactions(self, equation: _Equation) -> list[Term]:
+        """Functions of what sets a coordinate's scale, alone and times its main linear terms.
+
+        In a hierarchical model, how far a group is shrunk toward the population's mean depends on
+        the population's scale.
+        """
+        largest_first = sorted(equation.mean, key=lambda term: -abs(equation.mean[term]))
+        linear = [term for term in largest_first if self.basis.is_linear(term) and term != CONSTANT]
+        partners = [CONSTANT, *linear[:3]]
+
+        interactions = []
+        for coordinate in self.basis.coordinates_in(equation.log_scale)[:3]:
+            itself = Term(self.basis.index(LINEAR, coordinate))
+            for function in LINEAR, *HINGES:
+                first = self.basis.index(function, coordinate)
+                interactions += [Term(first, other.first) for other in partners if other != itself]
+        return interactions
+
+    def _scale_candidates(self) -> list[list[Term]]:
+        """The basis functions that best predict the size of each residual, and related ones."""
+        values = self.basis.values
+        draw_scores = _log_scale_score(self.residuals * np.exp(-self.log_scales))
+        draw_scores -= (draw_scores @ self.weights)[:, None]
+        scores = values @ (draw_scores * self.weights).T
+        variances = values**2 @ self.weights - (values @ self.weights) ** 2
+        statistics = scores**2 / (variances[:, None] + 1e-12)
+        statistics[~self.is_allowed_in_scale] = 0
+
+        candidates = self._best_functions(statistics, most=3)
+        for equation, terms in zip(self.equations, candidates, strict=True):
+            # The linear term always competes, because it is exact for a funnel.
+            for coordinate in self.basis.coordinates_in([*terms, *equation.log_scale]):
+                terms.append(Term(self.basis.index(LINEAR, coordinate)))
+            # Hinges let a dependence that is already there level off at either end.
+            for coordinate in self.basis.coordinates_in(equation.log_scale):
+                terms.append(Term(self.basis.index(LOW_HINGE, coordinate)))
+                terms.append(Term(self.basis.index(HIGH_HINGE, coordinate)))
+        return candidates
+
+    def _best_functions(self, statistics: np.ndarray, most: int) -> list[list[Term]]:
+        """The functions of earlier coordinates that have the highest score statistics.
+
+        Args:
+            statistics: For a sample size of 1, shaped (basis functions, dim).
+            most: How many to give for each coordinate.
+        """
+        source = self.basis.coordinate[:, None]
+        is_earlier = (source >= 0) & (source < np.arange(self.dim))
+        statistics = np.where(is_earlier, np.nan_to_num(statistics), 0) * self.ess
+        # With few coordinates there is time to try terms that help only together with others.
+        threshold = 0.0 if self.dim <= FEW_DIMENSIONS else MIN_SCORE_STATISTIC
+
+        candidates = []
+        for column in statistics.T:
+            best = np.argsort(-column)[:most]
+            candidates.append([Term(int(index)) for index in best if column[index] > threshold])
+        return candidates
+
+    def _functions_allowed_in_scale(self) -> np.ndarray:
+        """A mask over the basis functions.
+
+        A scale that is exponential in a heavy-tailed coordinate, or in any square, would overflow
+        in the very tails where it matters.
+        """
+        has_light_tails = np.abs(self.u).max(0) < 9
+        is_allowed = np.zeros(len(self.basis.values), bool)
+        is_allowed[CONSTANT.first] = True
+        for coordinate in range(self.dim):
+            is_allowed[self.basis.index(LOG_SQUARE, coordinate)] = True
+            for function in LINEAR, *HINGES:
+                is_allowed[self.basis.index(function, coordinate)] = has_light_tails[coordinate]
+        return is_allowed
+
+    # Fitting one coordinate's equation, from the terms that it has and some candidates.
+
+    def _fit_mean(self, index: int, candidates: list[Term]) -> None:
         equation = self.equations[index]
         terms = [
-            t
-            for t in dict.fromkeys([*equation.mean, *offered])
-            if self._is_linear(t) or self._may_bend(t)
+            term
+            for term in dict.fromkeys([*equation.mean, *candidates])
+            if self.basis.is_linear(term) or self._has_level_to_spare(term)
         ]
-        design, precision = self._design(terms), self._precision(index)
-        kept, values = self._select(index, terms, design, self.u[:, index], precision, scale=False)
-        equation.mean = {terms[k]: value for k, value in zip(kept, values, strict=True)}
-        self.residuals[index] = self.u[:, index] - values @ design[kept]
-        self._relevel(equation)
+        y = self.u[:, index]
+        design = self.basis.design(terms)
+        precision = self._precision(index)
+        thresholds = self._thresholds(index, terms, in_scale=False)
+        kept, coefficients = backward_elimination(design, y, precision, self.ess, thresholds)
 
-    def _relevel(self, equation: _Equation) -> int:
-        """The level that an equation's terms put it at."""
-        bent = [t for t in equation.mean if not self._is_linear(t)] + list(equation.log_scale)
-        equation.level = max(
-            max(map(self._level, equation.mean)), 1 + max(map(self._level, bent)), 0
-        )
-        return equation.level
+        equation.mean = {terms[row]: value for row, value in zip(kept, coefficients, strict=True)}
+        self.residuals[index] = y - coefficients @ design[kept]
+        self._update_level(equation)
 
-    def _fit_scale(self, index: int, offered: list[Term]) -> None:
-        equation, residual = self.equations[index], self.residuals[index]
+    def _fit_scale(self, index: int, candidates: list[Term]) -> None:
+        equation = self.equations[index]
         terms = [
-            t
-            for t in dict.fromkeys([*equation.log_scale, *offered])
-            if self._may_bend(t) and self.may_scale[t[0]]
+            term
+            for term in dict.fromkeys([*equation.log_scale, *candidates])
+            if self._has_level_to_spare(term) and self.is_allowed_in_scale[term.first]
         ]
-        design = self._design(terms)
-        # Regressing log |r| is crude but lands near the answer over any range of scales.
-        working = np.log(np.abs(residual) + 0.03 * np.exp(self.log_scales[index])) + 0.55
-        information = 2 * FREEDOM / (FREEDOM + 3)
-        projection = np.linalg.solve(
-            _ridged((design * self.weights) @ design.T), design * self.weights
-        )
+        design = self.basis.design(terms)
+        y = self._working_response(index, design)
+        thresholds = self._thresholds(index, terms, in_scale=True)
+        kept, coefficients = backward_elimination(design, y, self.weights, self.ess, thresholds)
+
+        equation.log_scale = {
+            terms[row]: value for row, value in zip(kept, coefficients, strict=True)
+        }
+        # As in the finished map, only the part that varies is clipped.
+        intercept = coefficients[0]
+        varying = coefficients[1:] @ design[kept[1:]]
+        self.log_scales[index] = intercept + varying.clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)
+
+    def _working_response(self, index: int, design: np.ndarray) -> np.ndarray:
+        """The response whose least-squares fit is a log-scale's, by Fisher scoring as in a GLM."""
+        residual = self.residuals[index]
+        weighted = design * self.weights
+        least_squares = np.linalg.solve(with_ridge(weighted @ design.T), weighted)
+        information = 2 * DF / (DF + 3)  # of a Student t, about its log-scale
+
+        # Starting from log |residual| is crude, but lands near the answer over any range of scales.
+        # The floor keeps the logarithm finite, and 0.55 removes its bias for normal noise.
+        floor = 0.03 * np.exp(self.log_scales[index])
+        response = np.log(np.abs(residual) + floor) + 0.55
         for _ in range(3):
-            fitted = ((projection @ working) @ design).clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)
-            working = fitted + _surprise(residual * np.exp(-fitted)) / information
-        kept, values = self._select(index, terms, design, working, self.weights, scale=True)
-        equation.log_scale = {terms[k]: value for k, value in zip(kept, values, strict=True)}
-        varying = (values[1:] @ design[kept[1:]]).clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)
-        self.log_scales[index] = values[0] + varying
+            log_scale = (least_squares @ response) @ design
+            log_scale = log_scale.clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)
+            response = log_scale + _log_scale_score(residual * np.exp(-log_scale)) / information
+        return response
 
-    def _select(
-        self,
-        index: int,
-        terms: list[Term],
-        design: np.ndarray,
-        y: np.ndarray,
-        weights: np.ndarray,
-        *,
-        scale: bool,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Weighted least squares, dropping the weakest term until all that remain earn a place."""
-        weighted = design * weights
-        inverse = np.linalg.inv(_ridged(weighted @ design.T))
-        values = inverse @ (weighted @ y)
-        noise = weights @ (y - values @ design) ** 2 / self.independent + 1e-300
-        curved = np.array([not self._is_linear(term) for term in terms])
-        bars = 2 + 2 * np.log(self.dim) + 4 * scale + 12 * curved
-        # A bend in a hub costs everything below it one more sweep, so it must gain 0.05 nats.
-        bars = bars + self.hubs[index] * (curved | scale) * 0.1 * self.independent
-        kept = np.arange(len(terms))
-        while len(kept) > 1:
-            merit = values[kept] ** 2 / (np.abs(np.diag(inverse)[kept]) * noise) / bars[kept]
-            weakest = kept[1 + np.argmin(merit[1:])]
-            if merit[1:].min() > 1:
-                break
-            lever = inverse[weakest] / inverse[weakest, weakest]
-            values, inverse = (
-                values - lever * values[weakest],
-                inverse - np.outer(lever, inverse[weakest]),
-            )
-            kept = kept[kept != weakest]
-        return kept, values[kept]
+    def _thresholds(self, index: int, terms: list[Term], *, in_scale: bool) -> np.ndarray:
+        """The squared t statistic that each term must exceed to stay in a coordinate's equation."""
+        # The largest of `dim` squared statistics of useless terms is about 2 log(dim). More is
+        # asked of the terms that do more harm when they are extrapolated.
+        threshold = 2 + 2 * np.log(self.dim)
+        if in_scale:
+            threshold += 4
+        is_nonlinear = np.array([not self.basis.is_linear(term) for term in terms])
+        thresholds = np.where(is_nonlinear, threshold + 12, threshold)
 
-    def _design(self, terms: list[Term]) -> np.ndarray:
-        return np.array([self.table[a] * self.table[b] if b else self.table[a] for a, b in terms])
+        # To raise a hub's level is to raise that of all its dependents. So such a term must also
+        # gain 0.05 nats a draw, and the squared statistic is twice the gain over all draws.
+        if self.is_hub[index]:
+            raises_level = is_nonlinear | in_scale
+            thresholds[raises_level] += 0.1 * self.ess
+        return thresholds
 
     def _precision(self, index: int) -> np.ndarray:
+        """Each draw's weight in the regression of a mean: reweighted least squares for a t."""
         variance = np.exp(2 * self.log_scales[index])
-        return self.weights * (FREEDOM + 1) / (FREEDOM * variance + self.residuals[index] ** 2)
+        return self.weights * (DF + 1) / (DF * variance + self.residuals[index] ** 2)
 
-    def _is_linear(self, term: Term) -> bool:
-        return term[1] == 0 and term[0] <= self.dim
+    def _noise(self, index: int) -> np.ndarray:
+        """A coordinate's residuals, divided by their fitted scales."""
+        return self.residuals[index] * np.exp(-self.log_scales[index])
 
-    def _level(self, term: Term) -> int:
-        return max((self.equations[self.owner[c]].level for c in term if c), default=-1)
+    # Levels: see `_Equation.level`.
 
-    def _may_bend(self, term: Term) -> bool:
-        return self._level(term) < MAX_DEPTH - 1
+    def _level_of(self, term: Term) -> int:
+        """The highest level among a term's coordinates, or −1 for the constant."""
+        coordinates = [self.basis.coordinate[index] for index in term if index != 0]
+        return max((self.equations[coordinate].level for coordinate in coordinates), default=-1)
+
+    def _has_level_to_spare(self, term: Term) -> bool:
+        """Whether a coordinate may depend nonlinearly on this term, and so be a level above it."""
+        return self._level_of(term) < MAX_DEPTH - 1
+
+    def _update_level(self, equation: _Equation) -> None:
+        """Linear terms of the mean are solved for within a level. Any other term adds a level."""
+        levels = [1 + self._level_of(term) for term in equation.log_scale]
+        for term in equation.mean:
+            step = 0 if self.basis.is_linear(term) else 1
+            levels.append(step + self._level_of(term))
+        equation.level = max(levels)
+
+    # The finished map.
+
+    def to_map(self, centre: np.ndarray, spread: np.ndarray) -> Triangular:
+        """The equations as a flow, for draws that were standardised by this centre and spread."""
+        # This comes first, because it may drop terms.
+        marginals = [self._fit_noise(index) for index in range(self.dim)]
+
+        shift = np.array([equation.mean[CONSTANT] for equation in self.equations], float)
+        log_scale = np.array([equation.log_scale[CONSTANT] for equation in self.equations], float)
+        for index, marginal in enumerate(marginals):
+            if marginal is None:
+                # The equation was fitted as a t, but its noise will be a standard normal. So match
+                # the variance, and also the mean where a constant shift can do that.
+                noise = self._noise(index)
+                offset = self.weights @ noise if self.equations[index].has_constant_scale else 0.0
+                shift[index] += offset * np.exp(log_scale[index])
+                log_scale[index] += np.log(self.weights @ (noise - offset) ** 2 + 1e-200) / 2
+
+        unmix = self._linear_part()
+        return Triangular(
+            centre=centre,
+            spread=spread,
+            mix=unit_inverse(unmix),
+            unmix=unmix,
+            shift=shift,
+            log_scale=log_scale,
+            bends=self._nonlinear_part(),
+            knots=_knots(marginals),
+        )
+
+    def _fit_noise(self, index: int) -> Marginal | None:
+        """The density of a coordinate's noise, or None if it is normal.
+
+        If the coordinate is fitted as well with no terms at all, they are dropped. That happens
+        when it has two modes, which a regression on other coordinates only blurs.
+        """
+        equation = self.equations[index]
+        noise = self._noise(index)
+        marginal = fit_marginal(noise, self.weights, self.ess)
+        num_terms = len(equation.mean) + len(equation.log_scale) - 2  # besides the two constants
+        if marginal is None or num_terms == 0:
+            return marginal
+
+        y = self.u[:, index]
+        without_terms = fit_marginal(y, self.weights, self.ess)
+        if without_terms is None:
+            return marginal
+
+        gain = marginal.log_prob(noise) - self.log_scales[index] - without_terms.log_prob(y)
+        if self.weights @ gain < 4 * num_terms / self.ess:
+            self.equations[index] = _Equation()
+            return without_terms
+        return marginal
+
+    def _linear_part(self) -> np.ndarray:
+        """The unit lower triangular matrix that subtracts from u the linear terms of its means."""
+        unmix = np.eye(self.dim)
+        for index, equation in enumerate(self.equations):
+            for term, coefficient in equation.mean.items():
+                if term != CONSTANT and self.basis.is_linear(term):
+                    unmix[index, self.basis.coordinate[term.first]] = -coefficient
+        return unmix
+
+    def _nonlinear_part(self) -> Bends | None:
+        """The means' nonlinear terms and the log-scales' varying terms, if there are any."""
+        used: set[Term] = set()
+        for equation in self.equations:
+            used.update(term for term in equation.mean if not self.basis.is_linear(term))
+            used.update(term for term in equation.log_scale if term != CONSTANT)
+        if not used:
+            return None
+
+        terms = sorted(used)
+        column_of = {term: column for column, term in enumerate(terms)}
+        means = np.zeros((self.dim, len(terms)))
+        log_scales = np.zeros((self.dim, len(terms)))
+        for index, equation in enumerate(self.equations):
+            for term, coefficient in equation.mean.items():
+                if not self.basis.is_linear(term):
+                    means[index, column_of[term]] = coefficient
+            for term, coefficient in equation.log_scale.items():
+                if term != CONSTANT:
+                    log_scales[index, column_of[term]] = coefficient
+            self._update_level(equation)  # an earlier coordinate may have lost terms
+
+        levels = np.array([equation.level for equation in self.equations])
+        return Bends(np.array(terms), means, log_scales, levels, depth=int(levels.max()) + 1)
 
 
-def _surprise(noise: np.ndarray) -> np.ndarray:
-    """The slope of a t's log-likelihood in its log-scale."""
-    return FREEDOM - (FREEDOM + 1) * FREEDOM / (FREEDOM + noise**2)
+def _knots(marginals: list[Marginal | None]) -> np.ndarray | None:
+    """Each coordinate's spline, shaped (dim, knots, 3), or None if all the noise is normal."""
+    if all(marginal is None for marginal in marginals):
+        return None
+    splines = [straight_knots() if marginal is None else marginal.knots() for marginal in marginals]
+    return np.ascontiguousarray(np.transpose(splines, (0, 2, 1)))
 
 
-def _ridged(gram: np.ndarray) -> np.ndarray:
-    return gram + np.diag(1e-11 * np.diag(gram) + 1e-200)
+def _log_scale_score(noise: np.ndarray) -> np.ndarray:
+    """The derivative of a Student t's log likelihood with respect to its log-scale."""
+    return DF - (DF + 1) * DF / (DF + noise**2)
