@@ -1,84 +1,125 @@
-"""Coordinates for a latent site, other than NumPyro's own unconstrained ones.
+"""Reparameterisations of a latent site.
 
-A chart says how a site's coordinates u become its value. Its arrays are arguments of the compiled
-density, so they can be fitted with no new compilation. Any chart leaves the posterior unchanged.
+*Chart* is the code's word for a reparameterisation: a map from a site's unconstrained coordinates u
+to its value. The density of u includes the map's Jacobian, so every chart gives the same posterior
+for the value. A good one makes that of u easier to sample.
+
+A chart's fields are NumPy arrays. They are arguments of the compiled density, so they can be fitted
+with no new compilation. Throughout, `fn` is a site's prior given its parents, as NumPyro names it.
 """
 
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.nn import log_sigmoid
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.stats import norm
+from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
 from flowlib.flows.parts import Part
 
 LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 CORRELATED = (dist.MultivariateNormal, dist.MultivariateStudentT)
-WINDOW_EDGE = 0.04  # of a circle's period
+WINDOW_EDGE = 0.04  # the logistic scale of each edge of a `Circle`'s window, in periods
 
 
 class Chart(Part):
-    """NumPyro's own coordinates, which the other charts change."""
+    """NumPyro's usual map onto a site's support, such as exp for a positive site."""
 
-    def forward(self, fn: Any, u: Array) -> tuple[Array, Array]:
-        """The site's value under the prior `fn`, and the log-Jacobian of each of its draws."""
+    def forward(self, fn: Distribution, u: Array) -> tuple[Array, Array]:
+        """The site's value, and the log-Jacobian in the batch shape of `fn`."""
         transform = biject_to(fn.support)
         value = transform(u)
-        return value, per_draw(fn, transform.log_abs_det_jacobian(u, value), value)
+        log_det = transform.log_abs_det_jacobian(u, value)
+        return value, _sum_over_event(fn, log_det, value)
 
-    def inverse(self, fn: Any, value: Array) -> Array:
-        """The coordinates of a value."""
+    def inverse(self, fn: Distribution, value: Array) -> Array:
+        """The coordinates u of a value."""
         return biject_to(fn.support).inv(value)
 
-    def log_prior(self, fn: Any, u: Array) -> Array | None:
-        """The prior's log density at the site's value, if u gives it better than the value does."""
+    def log_prior(self, fn: Distribution, u: Array) -> Array | None:
+        """The log prior at the site's value, if u gives it more accurately than the value does."""
         return None
 
-    def log_weight(self, u: Array) -> Any:
+    def log_weight(self, u: Array) -> Array | float:
         """The log density of any part of u that the site's value does not determine."""
         return 0.0
 
 
-class Conditional(Chart):
-    """A site in units of its spread given its parents, if its data were a normal observation.
+class _Whitened(NamedTuple):
+    """A site θ with a multivariate prior, under a `Conditional` reparameterisation."""
 
-    The prior is taken as normal, with a location and a scale that the model computes from earlier
-    sites. The rest of the model is taken as exp(pull·θ − precision·θ²/2) for each entry θ. With no
-    precision this is the non-centred form (Papaspiliopoulos, Roberts and Sköld 2007), and with much
-    it is the centred one. So each entry is as centred as its own data call for (compare Gorinova,
-    Moore and Hoffman 2020), and a normal hierarchy has no funnel left at all.
+    value: Array
+    """L⁻¹(θ − location)."""
+    prior_factor: Array
+    """L, the Cholesky factor of the prior's scale matrix."""
+    precision_factor: Array
+    """The Cholesky factor of I + Lᵀ precision L, which is the conditional precision of `value`."""
+
+
+class _Walk(NamedTuple):
+    """A random walk given its data: θₜ = persistenceₜ·θₜ₋₁ + shiftₜ + spreadₜ·uₜ."""
+
+    persistence: Array
+    """1 at a step with no data at or after it, and near 0 where the data decide the state."""
+    shift: Array
+    """What the data at this step and later ones add to the conditional mean."""
+    spread: Array
+    """The conditional standard deviation."""
+
+
+class Conditional(Chart):
+    """Partial non-centring: a site standardised by an approximation to its full conditional.
+
+    The prior is approximated as normal, with a location m and a scale s that the model computes
+    from the site's parents. The rest of the model is approximated as exp(pull·θ − precision·θ²/2)
+    for each entry θ. Their product is normal, and u is θ standardised by it:
+
+        θ = k·(m + s²·pull) + √k·s·u,  where the shrinkage is k = 1 / (1 + precision·s²).
+
+    With no precision this is the non-centred form (Papaspiliopoulos, Roberts and Sköld 2007), and
+    with much it is the centred one. So each entry is as centred as its data call for (compare
+    Gorinova, Moore and Hoffman 2020), and a normal hierarchy has no funnel left at all.
+
+    For a constrained site, θ is the value in NumPyro's unconstrained coordinates.
     """
 
-    precision: Any
-    pull: Any
+    precision: np.ndarray
+    """For each entry, the precision of the normal approximation to its likelihood."""
+    pull: np.ndarray
+    """For each entry, that precision times the approximation's mean."""
 
-    def forward(self, fn: Any, u: Array) -> tuple[Array, Array]:
-        free, log_det = self.unconstrained(fn, u)
-        value, more = super().forward(fn, free)
-        return value, log_det + more
+    def forward(self, fn: Distribution, u: Array) -> tuple[Array, Array]:
+        theta, log_det = self.unconstrained(fn, u)
+        value, constraint_log_det = super().forward(fn, theta)
+        return value, log_det + constraint_log_det
 
-    def unconstrained(self, fn: Any, u: Array) -> tuple[Array, Array]:
-        """The site in NumPyro's own coordinates, and the log-Jacobian."""
+    def unconstrained(self, fn: Distribution, u: Array) -> tuple[Array, Array]:
+        """θ, and the log-Jacobian of the map from u to θ."""
         prior = unwrapped(fn)
         if isinstance(prior, CORRELATED):
-            white, factor, root = self._whitened(prior, u)
-            log_det = jnp.log(_diagonal(factor) / _diagonal(root))
-            return prior.loc + _times(factor, white), per_draw(fn, log_det, u)
-        if isinstance(prior, dist.GaussianRandomWalk):
-            memory, shift, spread = self._walk(prior)
-            return _recur(memory, shift + spread * u), per_draw(fn, jnp.log(spread), u)
-        mean, spread = self._independent(prior)
-        return mean + spread * u, per_draw(fn, jnp.log(spread), u)
+            white = self._whitened(prior, u)
+            log_det = jnp.log(_diagonal(white.prior_factor) / _diagonal(white.precision_factor))
+            theta = prior.loc + _times(white.prior_factor, white.value)
+        elif isinstance(prior, dist.GaussianRandomWalk):
+            walk = self._walk(prior)
+            theta = _autoregression(walk.persistence, walk.shift + walk.spread * u)
+            log_det = jnp.log(walk.spread)
+        else:
+            mean, spread = self._mean_and_spread(prior)
+            theta = mean + spread * u
+            log_det = jnp.log(spread)
+        return theta, _sum_over_event(fn, log_det, u)
 
-    def log_prior(self, fn: Any, u: Array) -> Array | None:
+    def log_prior(self, fn: Distribution, u: Array) -> Array | None:
         """The prior's log density at the site's value, for a prior with a location and a scale.
 
         It is found from u. Once the scale is 10⁻¹⁶ of the location, the value has rounded to the
@@ -86,166 +127,210 @@ class Conditional(Chart):
         """
         prior = unwrapped(fn)
         if isinstance(prior, dist.MultivariateNormal):
-            white, factor, _ = self._whitened(prior, u)
-            return per_draw(fn, norm.logpdf(white) - jnp.log(_diagonal(factor)), u)
+            white = self._whitened(prior, u)
+            terms = norm.logpdf(white.value) - jnp.log(_diagonal(white.prior_factor))
+            return _sum_over_event(fn, terms, u)
         if not isinstance(prior, LOCATION_SCALE):
             return None
+
+        # (θ − m) / s, with the subtraction done on paper.
         shrinkage = 1 / (1 + self.precision * prior.scale**2)
-        force = prior.scale * (self.pull - self.precision * prior.loc)
-        standard = copy.copy(prior)
-        standard.loc, standard.scale = 0.0, 1.0
-        terms = standard.log_prob(shrinkage * force + jnp.sqrt(shrinkage) * u)
-        return per_draw(fn, terms - jnp.log(prior.scale), u)
+        slope = prior.scale * (self.pull - self.precision * prior.loc)
+        standardised = shrinkage * slope + jnp.sqrt(shrinkage) * u
 
-    def inverse(self, fn: Any, value: Array) -> Array:
-        free, prior = super().inverse(fn, value), unwrapped(fn)
+        standard_prior = copy.copy(prior)
+        standard_prior.loc = 0.0
+        standard_prior.scale = 1.0
+        terms = standard_prior.log_prob(standardised) - jnp.log(prior.scale)
+        return _sum_over_event(fn, terms, u)
+
+    def inverse(self, fn: Distribution, value: Array) -> Array:
+        theta = super().inverse(fn, value)
+        prior = unwrapped(fn)
         if isinstance(prior, CORRELATED):
-            mean, factor, root = self._whitened(prior, jnp.zeros_like(free))
-            white = solve_triangular(factor, (free - prior.loc)[..., None], lower=True)[..., 0]
-            return _times(root.mT, white - mean)
+            at_mean = self._whitened(prior, jnp.zeros_like(theta))
+            deviation = (theta - prior.loc)[..., None]
+            white = solve_triangular(at_mean.prior_factor, deviation, lower=True)[..., 0]
+            return _times(at_mean.precision_factor.mT, white - at_mean.value)
+
         if isinstance(prior, dist.GaussianRandomWalk):
-            memory, shift, spread = self._walk(prior)
-            before = jnp.concatenate([jnp.zeros_like(free[..., :1]), free[..., :-1]], axis=-1)
-            return (free - memory * before - shift) / spread
-        mean, spread = self._independent(prior)
-        return (free - mean) / spread
+            walk = self._walk(prior)
+            previous = jnp.concatenate([jnp.zeros_like(theta[..., :1]), theta[..., :-1]], axis=-1)
+            return (theta - walk.persistence * previous - walk.shift) / walk.spread
 
-    def _independent(self, prior: Any) -> tuple[Array, Array]:
-        location, scale = location_and_scale(prior)
+        mean, spread = self._mean_and_spread(prior)
+        return (theta - mean) / spread
+
+    def _mean_and_spread(self, prior: Distribution) -> tuple[Array, Array]:
+        """Each entry's conditional mean and standard deviation, if they are independent."""
+        location, scale = _location_and_scale(prior)
         shrinkage = 1 / (1 + self.precision * scale**2)
-        return shrinkage * (location + scale**2 * self.pull), scale * jnp.sqrt(shrinkage)
+        mean = shrinkage * (location + scale**2 * self.pull)
+        return mean, scale * jnp.sqrt(shrinkage)
 
-    def _whitened(self, prior: Any, u: Array) -> tuple[Array, Array, Array]:
-        """L⁻¹(θ − location), the prior's factor L, and Cholesky's factor of I + Lᵀ precision L."""
+    def _whitened(self, prior: Distribution, u: Array) -> _Whitened:
+        """The formula of the class, with the matrix L in the place of the scale s."""
         size = self.pull.shape[-1]
         factor = jnp.broadcast_to(prior.scale_tril, (*self.pull.shape, size))
-        root = jnp.linalg.cholesky(jnp.eye(size) + factor.mT @ (self.precision[..., None] * factor))
-        force = _times(factor.mT, self.pull - self.precision * prior.loc)
-        shifted = solve_triangular(root, force[..., None], lower=True) + u[..., None]
-        return solve_triangular(root, shifted, lower=True, trans="T")[..., 0], factor, root
+        precision = jnp.eye(size) + factor.mT @ (self.precision[..., None] * factor)
+        root = jnp.linalg.cholesky(precision)
 
-    def _walk(self, prior: Any) -> tuple[Array, Array, Array]:
-        """θₜ = memory·θₜ₋₁ + shift + spread·uₜ, by a backward pass of the Kalman filter."""
+        # With that precision as R Rᵀ, the value is R⁻ᵀ (R⁻¹ slope + u).
+        slope = _times(factor.mT, self.pull - self.precision * prior.loc)
+        shifted = solve_triangular(root, slope[..., None], lower=True) + u[..., None]
+        value = solve_triangular(root, shifted, lower=True, trans="T")[..., 0]
+        return _Whitened(value, prior_factor=factor, precision_factor=root)
+
+    def _walk(self, prior: dist.GaussianRandomWalk) -> _Walk:
+        """Each state's distribution given the one before, by a backward information filter."""
         variance = jnp.broadcast_to(prior.scale**2, self.pull.shape[:-1])
 
-        def step(later: tuple[Array, Array], own: tuple[Array, Array]) -> tuple[Any, Any]:
-            precision, pull = later[0] + own[0], later[1] + own[1]
-            memory = 1 / (1 + variance * precision)
-            return (memory * precision, memory * pull), (memory, memory * variance * pull)
+        def step(
+            from_later: tuple[Array, Array], from_this_step: tuple[Array, Array]
+        ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+            precision, pull = map(jnp.add, from_later, from_this_step)
+            persistence = 1 / (1 + variance * precision)
+            passed_back = persistence * precision, persistence * pull
+            return passed_back, (persistence, persistence * variance * pull)
 
         by_time = jnp.moveaxis(self.precision, -1, 0), jnp.moveaxis(self.pull, -1, 0)
-        _, found = jax.lax.scan(step, (jnp.zeros_like(variance),) * 2, by_time, reverse=True)
-        memory, shift = (jnp.moveaxis(values, 0, -1) for values in found)
-        return memory, shift, jnp.sqrt(memory * variance[..., None])
+        zero = jnp.zeros_like(variance)
+        _, filtered = jax.lax.scan(step, (zero, zero), by_time, reverse=True)
+
+        persistence, shift = (jnp.moveaxis(array, 0, -1) for array in filtered)
+        return _Walk(persistence, shift, spread=jnp.sqrt(persistence * variance[..., None]))
 
 
 class Circle(Chart):
-    """Entries whose density joins up at their bounds, unrolled onto the whole line.
+    """Angles, whose density joins up at their bounds, unrolled onto the whole line.
 
-    The value is u modulo the period. To give u a proper density, each turn is weighted by a window
-    of one period around `centre`. Its edges are logistic, so the weights of all the turns add up to
-    exactly 1, and a sampler crosses the seam smoothly.
+    NumPyro's usual map would put the two bounds infinitely far apart, and cut a mode that lies
+    across them in two. Here the value is u modulo the period, so a sampler passes smoothly from one
+    bound to the other.
+
+    A periodic density on the line is improper. So it is multiplied by a window, one period wide,
+    around `centre`. The window's edges are logistic, so its heights at all the u that give the same
+    value add up to exactly 1, and the value's distribution is unchanged.
     """
 
-    entries: Any  # which of the site's entries are on a circle
-    low: Any
-    period: Any
-    centre: Any
-    windowed: Any  # false during a search for maxima, which a window would move
+    entries: np.ndarray
+    """Which of the site's entries are angles. The others keep NumPyro's usual map."""
+    low: np.ndarray
+    """Each entry's lower bound."""
+    period: np.ndarray
+    """The distance between its bounds."""
+    centre: np.ndarray
+    """The middle of its window."""
+    windowed: np.ndarray
+    """Whether its window applies. It does not in a search for maxima, which it would move."""
 
-    def forward(self, fn: Any, u: Array) -> tuple[Array, Array]:
+    def forward(self, fn: Distribution, u: Array) -> tuple[Array, Array]:
         transform = biject_to(fn.support)
-        transform = getattr(transform, "base_transform", transform)
-        value = transform(u)
-        log_det = jnp.where(self.entries, 0, transform.log_abs_det_jacobian(u, value))
-        wrapped = self.low + jnp.mod(u - self.low, self.period)
-        return jnp.where(self.entries, wrapped, value), per_draw(fn, log_det, u)
+        entrywise = getattr(transform, "base_transform", transform)
+        usual_value = entrywise(u)
+        log_det = jnp.where(self.entries, 0, entrywise.log_abs_det_jacobian(u, usual_value))
 
-    def inverse(self, fn: Any, value: Array) -> Array:
-        start = self.centre - self.period / 2
-        nearest = start + jnp.mod(value - start, self.period)
-        return jnp.where(self.entries, nearest, super().inverse(fn, value))
+        wrapped = self.low + jnp.mod(u - self.low, self.period)
+        value = jnp.where(self.entries, wrapped, usual_value)
+        return value, _sum_over_event(fn, log_det, u)
+
+    def inverse(self, fn: Distribution, value: Array) -> Array:
+        window_start = self.centre - self.period / 2
+        in_window = window_start + jnp.mod(value - window_start, self.period)
+        return jnp.where(self.entries, in_window, super().inverse(fn, value))
 
     def log_weight(self, u: Array) -> Array:
-        # σ(a) − σ(b) = σ(a) σ(−b) (1 − e^(b − a)), which keeps its digits however far u is.
-        turns = (u - self.centre) / self.period
-        edges = log_sigmoid((0.5 + turns) / WINDOW_EDGE) + log_sigmoid((0.5 - turns) / WINDOW_EDGE)
-        window = edges + jnp.log(-jnp.expm1(-1 / WINDOW_EDGE))
-        return jnp.sum(jnp.where(self.entries & self.windowed, window, 0))
+        # The window is σ(a) − σ(b) = σ(a) σ(−b) (1 − e^(b − a)). The product keeps its digits
+        # however far u is from the centre, and the difference would not.
+        revolutions = (u - self.centre) / self.period
+        rising = log_sigmoid((0.5 + revolutions) / WINDOW_EDGE)
+        falling = log_sigmoid((0.5 - revolutions) / WINDOW_EDGE)
+        log_window = rising + falling + jnp.log(-jnp.expm1(-1 / WINDOW_EDGE))
+        return jnp.sum(jnp.where(self.entries & self.windowed, log_window, 0))
 
 
 class Pinned(Chart):
-    """A masked site, some of whose entries nothing depends on: `obs_mask` leaves such entries.
+    """A masked site, some of whose entries nothing depends on. `obs_mask` leaves such entries.
 
-    Their density is flat over the whole line, so it is replaced by a standard normal.
+    Their density is flat over the whole line, and so improper. A standard normal takes its place.
     """
 
-    entries: Any
+    entries: np.ndarray
+    """Which of the site's coordinates nothing depends on."""
 
-    def forward(self, fn: Any, u: Array) -> tuple[Array, Array]:
+    def forward(self, fn: Distribution, u: Array) -> tuple[Array, Array]:
         value, log_det = super().forward(fn, u)
-        unused = self.entries.reshape(*log_det.shape, -1).all(-1)
-        return value, jnp.where(unused, 0, log_det)
+        is_unused = self.entries.reshape(*log_det.shape, -1).all(-1)
+        return value, jnp.where(is_unused, 0, log_det)
 
     def log_weight(self, u: Array) -> Array:
         return jnp.sum(jnp.where(self.entries, norm.logpdf(u), 0))
 
 
-# A saved result names each chart by its kind, beside the chart's arrays.
 KINDS: dict[str, type[Chart]] = {"conditional": Conditional, "circle": Circle, "pinned": Pinned}
+"""The name by which a saved result knows each reparameterisation."""
+
 PlainCharts = dict[str, dict[str, Any]]
+"""For each site, the name of a "kind" and the arrays that are its fields."""
 
 
 def to_plain(charts: Mapping[str, Chart]) -> PlainCharts:
-    """Each site's chart as a dict of its kind and its arrays."""
+    """Each site's reparameterisation, in the form that a result keeps."""
     names = {kind: name for name, kind in KINDS.items()}
-    return {
-        site: {"kind": names[type(chart)]}
-        | {field.name: getattr(chart, field.name) for field in dataclasses.fields(chart)}
-        for site, chart in charts.items()
-    }
+    plain = {}
+    for site, chart in charts.items():
+        arrays = {field.name: getattr(chart, field.name) for field in dataclasses.fields(chart)}
+        plain[site] = {"kind": names[type(chart)], **arrays}
+    return plain
 
 
 def from_plain(plain: PlainCharts) -> dict[str, Chart]:
     """The inverse of `to_plain`."""
-    return {
-        site: KINDS[fields["kind"]](**{k: v for k, v in fields.items() if k != "kind"})
-        for site, fields in plain.items()
-    }
+    charts = {}
+    for site, fields in plain.items():
+        arrays = dict(fields)
+        kind = KINDS[arrays.pop("kind")]
+        charts[site] = kind(**arrays)
+    return charts
 
 
-def parameters(fn: Any) -> tuple[Array, ...]:
-    """What a `Conditional` chart reads from a prior. Nothing, if it cannot use that prior."""
+def parameters(fn: Distribution) -> tuple[Array, ...]:
+    """What `Conditional` reads from a prior. Nothing, if it cannot use that prior."""
     prior = unwrapped(fn)
     if isinstance(prior, CORRELATED):
         return prior.loc, prior.scale_tril
     if isinstance(prior, dist.GaussianRandomWalk):
         return (prior.scale,)
-    return location_and_scale(prior)
+    return _location_and_scale(prior)
 
 
-def location_and_scale(prior: Any) -> Any:
-    """About where a prior lies and how wide it is, when unconstrained."""
-    if isinstance(prior, (*LOCATION_SCALE, dist.LogNormal)):
-        return prior.loc, prior.scale
-    if type(prior) is dist.Gamma:
-        return jnp.log(prior.concentration / prior.rate), jnp.sqrt(_trigamma(prior.concentration))
-    if type(prior) is dist.Beta:
-        ones, zeros = prior.concentration1, prior.concentration0
-        return jnp.log(ones / zeros), jnp.sqrt(_trigamma(ones) + _trigamma(zeros))
-    return ()
-
-
-def unwrapped(fn: Any) -> Any:
+def unwrapped(fn: Distribution) -> Distribution:
     """A distribution without the wrappers that only change its shape."""
     while isinstance(fn, dist.Independent | dist.ExpandedDistribution):
         fn = fn.base_dist
     return fn
 
 
-def per_draw(fn: Any, terms: Array, value: Array) -> Array:
-    """Terms with a value's leading axes, summed over each draw of `fn`."""
-    return jnp.sum(terms, tuple(range(value.ndim - fn.event_dim, jnp.ndim(terms))))
+def _location_and_scale(prior: Distribution) -> tuple[Array, ...]:
+    """A prior's rough location and scale when unconstrained, or nothing if they are not known.
+
+    They need not be exact. An error makes sampling less efficient, and leaves the draws right.
+    """
+    if isinstance(prior, (*LOCATION_SCALE, dist.LogNormal)):
+        return prior.loc, prior.scale
+    if type(prior) is dist.Gamma:  # on the log scale
+        location = jnp.log(prior.concentration / prior.rate)
+        return location, jnp.sqrt(_trigamma(prior.concentration))
+    if type(prior) is dist.Beta:  # on the logit scale
+        alpha, beta = prior.concentration1, prior.concentration0
+        return jnp.log(alpha / beta), jnp.sqrt(_trigamma(alpha) + _trigamma(beta))
+    return ()
+
+
+def _sum_over_event(fn: Distribution, terms: Array, value: Array) -> Array:
+    """Terms with a value's leading axes, summed over whichever event axes of `fn` they have."""
+    num_batch_axes = value.ndim - fn.event_dim
+    return jnp.sum(terms, tuple(range(num_batch_axes, jnp.ndim(terms))))
 
 
 def _trigamma(shape: Array) -> Array:
@@ -254,6 +339,7 @@ def _trigamma(shape: Array) -> Array:
 
 
 def _times(matrix: Array, vector: Array) -> Array:
+    """The product of a matrix and a vector, where both can have batch axes."""
     return jnp.sum(matrix * vector[..., None, :], axis=-1)
 
 
@@ -261,11 +347,14 @@ def _diagonal(matrix: Array) -> Array:
     return jnp.diagonal(matrix, 0, -2, -1)
 
 
-def _recur(memory: Array, added: Array) -> Array:
-    """θₜ = memoryₜ·θₜ₋₁ + addedₜ along the last axis, from zero."""
+def _autoregression(coefficients: Array, innovations: Array) -> Array:
+    """θₜ = coefficientₜ·θₜ₋₁ + innovationₜ along the last axis, starting from zero."""
 
-    def step(before: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
-        return (own[0] * before + own[1],) * 2
+    def step(previous: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        coefficient, innovation = inputs
+        state = coefficient * previous + innovation
+        return state, state
 
-    by_time = jnp.moveaxis(memory, -1, 0), jnp.moveaxis(added, -1, 0)
-    return jnp.moveaxis(jax.lax.scan(step, jnp.zeros_like(added[..., 0]), by_time)[1], 0, -1)
+    by_time = jnp.moveaxis(coefficients, -1, 0), jnp.moveaxis(innovations, -1, 0)
+    _, states = jax.lax.scan(step, jnp.zeros_like(innovations[..., 0]), by_time)
+    return jnp.moveaxis(states, 0, -1)

@@ -1,7 +1,11 @@
-"""Running a model at an unconstrained point, in the coordinates that its charts give."""
+"""Running a model at an unconstrained point, under any reparameterisation of its sites.
+
+These functions run NumPyro, so they are called only to be traced into a `Program`. That is why
+they return dicts: a program computes only the entries that it is asked for.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Generic, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -9,146 +13,221 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
-from numpyro.distributions import constraints
 
 from flowlib.models import discrete, sites
 from flowlib.models.charts import Chart, Conditional
 from flowlib.models.model import Model
-from flowlib.models.sites import STEP, Layout, Message
+from flowlib.models.sites import STEP, ArrayT, Layout, Message, Site
 
-Charts = Mapping[str, Chart]  # a site that has none is in NumPyro's own coordinates
+Charts = Mapping[str, Chart]
+"""The reparameterisation of each site. One that is left out is in NumPyro's usual coordinates."""
+
 JACOBIAN = "_flowlib_log_det"  # ends the name of the factor that holds a site's log-Jacobian
 
 
-def evaluate(model: Model, x: Array, charts: Charts) -> dict[str, Any]:
-    """Everything about a point.
+class Evaluation(TypedDict, Generic[ArrayT], total=False):
+    """What can be computed at a point. Each dict is by site."""
 
-    "total" is its log density, "prior" the part of that from priors that can be drawn from, and
-    "log_det" the part that is due to the coordinates alone. "latents" and "deterministic" are
-    the sites' values, "pointwise" is each observation's log-likelihood, and "rounded" says which
-    latents lie so near a bound that their values no longer tell the points apart.
-    """
-    layout, free = model.layout, model.layout.split(x)
-    total, messages = discrete.summed_out(placed(model.run, free, charts), layout)
-    weights = {name: charts.get(name, Chart()).log_weight(u) for name, u in free.items()}
-    log_dets = {name: own + weights[name] for name, own in log_jacobians(messages, layout).items()}
-    drawable = [name for name in free if name not in undrawable(model)]
-    prior = sum(sites.log_prob(messages[name]).sum() + log_dets[name] for name in drawable)
+    total: ArrayT
+    """The log density, with any discrete latents summed out."""
+    prior: ArrayT
+    """The part of that from priors that can be drawn from, with their log-Jacobians."""
+    log_det: ArrayT
+    """The part that is due to the coordinates alone. The rest is the model's log joint density."""
+    latents: dict[str, ArrayT]
+    """The constrained values of the continuous latents."""
+    deterministic: dict[str, ArrayT]
+    """The values of the deterministic sites that depend on no discrete latent."""
+    pointwise: dict[str, ArrayT]
+    """Each observation's log-likelihood."""
+    rounded: dict[str, ArrayT]
+    """Whether a latent lies so near a bound that its value no longer tells points apart."""
+
+
+def evaluate(model: Model, x: Array, charts: Charts) -> dict[str, object]:
+    """Every entry of an `Evaluation`, at one point."""
+    layout = model.layout
+    coordinates = layout.split(x)
+    total, messages = discrete.summed_out(placed(model.run, coordinates, charts), layout)
+
+    log_weights = {name: charts.get(name, Chart()).log_weight(u) for name, u in coordinates.items()}
+    log_dets = {
+        name: log_jacobian + log_weights[name]
+        for name, log_jacobian in _log_jacobians(messages, layout).items()
+    }
+
+    not_in_prior = undrawable(model)
+    prior = sum(
+        sites.log_prob(messages[name]).sum() + log_dets[name]
+        for name in coordinates
+        if name not in not_in_prior
+    )
+
     latents = {
         site.name: jnp.reshape(messages[site.name]["value"], site.shape)
         for site in layout.having("latent")
     }
-    return {
-        "total": jnp.asarray(total + sum(weights.values()), x.dtype),
+    evaluation: Evaluation[Array] = {
+        "total": jnp.asarray(total + sum(log_weights.values()), x.dtype),
         "prior": jnp.asarray(prior, x.dtype),
         "log_det": jnp.asarray(sum(log_dets.values()), x.dtype),
         "latents": latents,
         "deterministic": _deterministic(model, messages, latents),
         "pointwise": discrete.pointwise(messages, layout),
-        "rounded": {name: _is_rounded(messages[name]) for name in free},
+        "rounded": {name: _is_rounded(messages[name]) for name in coordinates},
     }
+    return dict(evaluation)
 
 
 def placed(
-    run: sites.Run, free: Mapping[str, Array], charts: Charts, nudges: Mapping[str, Array] = {}
+    run: sites.Run,
+    coordinates: Mapping[str, Array],
+    charts: Charts,
+    perturbations: Mapping[str, Array] | None = None,
 ) -> sites.Run:
     """The model with its latents at these coordinates, and a factor for each log-Jacobian.
 
-    Each site is constrained as the run reaches it, since its support and its chart can depend on
-    the sites before it. NumPyro passes this substitution on into `scan` and `cond`.
+    Each site is constrained as the run reaches it, since its support and its reparameterisation can
+    depend on the sites before it. NumPyro passes this substitution on into `scan` and `cond`.
 
-    A nudge moves a site's unconstrained value as the rest of the model sees it, while the site's
-    own prior stays as it was. So the gradient in it is the force of everything else on that site.
+    Args:
+        run: The model.
+        coordinates: By site. A latent that is left out is drawn from its prior.
+        charts: The reparameterisations that the coordinates are in.
+        perturbations: By site, as `nudged` describes.
     """
+    perturbations = perturbations or {}
 
     def place(message: Message) -> Array | None:
-        if not sites.is_unobserved(message) or (name := message["name"]) not in free:
+        if not sites.is_unobserved(message) or message["name"] not in coordinates:
             return None
-        fn, own = message["fn"], (free[name], charts.get(name, Chart()), nudges.get(name))
+        name, fn = message["name"], message["fn"]
+
+        inputs = coordinates[name], charts.get(name, Chart()), perturbations.get(name)
         if STEP in message["infer"]:
-            own = jax.tree.map(lambda array: array[message["infer"][STEP]], own)
-        u, chart, nudge = own
-        if type(chart) is Chart and _is_real(fn.support):
+            step = message["infer"][STEP]
+            inputs = jax.tree.map(lambda array: array[step], inputs)
+        u, chart, perturbation = inputs
+        if type(chart) is Chart and sites.entry_support(fn) == "real":
             return u
+
         value, log_det = chart.forward(fn, u)
-        if nudge is not None:
+        if perturbation is not None:
             assert isinstance(chart, Conditional)
-            moved, _ = Chart().forward(fn, chart.unconstrained(fn, u)[0] + nudge)
-            value, log_det = moved, log_det + fn.log_prob(value) - fn.log_prob(moved)
-        elif not nudges and (log_prior := chart.log_prior(fn, u)) is not None:
-            message["fn"] = dist.Delta(value, log_prior, fn.event_dim)
+            theta, _ = chart.unconstrained(fn, u)
+            perturbed, _ = Chart().forward(fn, theta + perturbation)
+            # NumPyro will add the prior at the perturbed value. Exchange that for the original.
+            log_det = log_det + fn.log_prob(value) - fn.log_prob(perturbed)
+            value = perturbed
+        elif not perturbations:
+            log_prior = chart.log_prior(fn, u)
+            if log_prior is not None:  # a Delta makes NumPyro use it in the place of fn.log_prob
+                message["fn"] = dist.Delta(value, log_prior, fn.event_dim)
+
         numpyro.factor(name + JACOBIAN, log_det)
         return value
 
     return handlers.substitute(run, substitute_fn=place)
 
 
-def log_jacobians(messages: Mapping[str, Message], layout: Layout) -> dict[str, Any]:
-    """The log-Jacobian of each latent, from a run of a `placed` model."""
-    found: dict[str, Any] = dict.fromkeys((site.name for site in layout.having("latent")), 0.0)
-    for name, message in messages.items():
-        if name.endswith(JACOBIAN) and (owner := sites.owner(name.removesuffix(JACOBIAN), found)):
-            found[owner] += sites.log_prob(message).sum()
-    return found
-
-
 def constrain(run: sites.Run, layout: Layout, x: Array) -> tuple[dict[str, Message], Array]:
-    """The latents' messages at a point in NumPyro's own coordinates, and the log-Jacobian."""
-    free = layout.split(x)
-    messages = sites.trace(placed(run, free, {}))
-    log_dets = [
-        Chart().forward(messages[name]["fn"], u[::-1] if layout[name].scan < 0 else u)[1].sum()
-        for name, u in free.items()
-    ]
-    return {name: messages[name] for name in free}, sum(log_dets, jnp.zeros(()))
+    """The latents' messages at a point in NumPyro's usual coordinates, and the log-Jacobian."""
+    coordinates = layout.split(x)
+    messages = sites.trace(placed(run, coordinates, charts={}))
+
+    log_dets = []
+    for name, u in coordinates.items():
+        if layout[name].scan < 0:  # coordinates follow the steps, and messages follow the rows
+            u = u[::-1]
+        _, log_det = Chart().forward(messages[name]["fn"], u)
+        log_dets.append(log_det.sum())
+    return {name: messages[name] for name in coordinates}, sum(log_dets, jnp.zeros(()))
 
 
-def nudged(model: Model, nudge: Array, x: Array, charts: Charts) -> dict[str, Any]:
-    """The "total" under a nudge to each site that has a `Conditional` chart.
+def nudged(model: Model, perturbation: Array, x: Array, charts: Charts) -> dict[str, Array]:
+    """The log density with each partially non-centred site perturbed, for fitting `Conditional`.
 
-    "free" is the point in NumPyro's own coordinates.
+    A perturbation is added to a site's unconstrained value as its children see it, while the site's
+    prior term stays as it was. So the derivatives in the perturbation are those of the rest of the
+    model alone, which is what `Conditional` approximates.
+
+    Args:
+        model: The model.
+        perturbation: Shaped like a point. It is ignored at the other sites.
+        x: The point.
+        charts: The reparameterisations that x is in.
+
+    Returns:
+        The log density "total", and the perturbed point "free" in NumPyro's usual coordinates.
     """
     layout = model.layout
-    nudges = {
-        k: v for k, v in layout.split(nudge).items() if isinstance(charts.get(k), Conditional)
+    perturbations = {
+        name: part
+        for name, part in layout.split(perturbation).items()
+        if isinstance(charts.get(name), Conditional)
     }
-    total, messages = discrete.summed_out(
-        placed(model.run, layout.split(x), charts, nudges), layout
-    )
-    return {"total": total, "free": _flatten(messages, layout, {}, {})}
+    run = placed(model.run, layout.split(x), charts, perturbations)
+    total, messages = discrete.summed_out(run, layout)
+    return {"total": total, "free": _point(messages, layout, charts={}, known={})}
 
 
-def unconstrain(model: Model, values: Mapping[str, Array], charts: Charts) -> dict[str, Any]:
+def unconstrain(model: Model, values: Mapping[str, Array], charts: Charts) -> dict[str, Array]:
     """The point "x" at which the latents have these values."""
-    return {"x": _flatten(sites.trace(model.substituted(values)), model.layout, charts, {})}
+    messages = sites.trace(model.substituted(values))
+    return {"x": _point(messages, model.layout, charts, known={})}
 
 
-def draw_prior(model: Model, key: Array, filler: Array, charts: Charts) -> dict[str, Any]:
-    """A draw "x" of the prior. A site that cannot be drawn takes its coordinates from `filler`."""
-    free = model.layout.split(filler)
-    given = {name: free[name] for name in undrawable(model)}
-    messages = sites.trace(placed(model.run, given, charts), key)
-    return {"x": _flatten(messages, model.layout, charts, given)}
+def draw_prior(model: Model, key: Array, filler: Array, charts: Charts) -> dict[str, Array]:
+    """A draw "x" of the prior. An `undrawable` site takes its coordinates from `filler`."""
+    coordinates = model.layout.split(filler)
+    known = {name: coordinates[name] for name in undrawable(model)}
+    messages = sites.trace(placed(model.run, known, charts), key)
+    return {"x": _point(messages, model.layout, charts, known)}
 
 
 def undrawable(model: Model) -> list[str]:
-    """The latents that have no part in "prior": also those whose prior has a discrete parent."""
-    mixed = model.depending_on("terms", "discrete") if model.layout.having("discrete") else set()
-    latents = model.layout.having("latent")
-    return [site.name for site in latents if site.prior != "drawable" or site.name in mixed]
+    """The latents that have no part in an `Evaluation`'s "prior".
+
+    Their priors cannot be drawn from, or depend on a discrete latent. Once that is summed out, such
+    a prior is no longer a separate term of the density.
+    """
+    has_discrete_parent: set[str] = set()
+    if model.layout.having("discrete"):
+        has_discrete_parent = model.depending_on("terms", "discrete")
+    return [
+        site.name
+        for site in model.layout.having("latent")
+        if site.prior != "drawable" or site.name in has_discrete_parent
+    ]
 
 
-def _flatten(
+def _log_jacobians(messages: Mapping[str, Message], layout: Layout) -> dict[str, Array | float]:
+    """The log-Jacobian of each latent, from a run of a `placed` model."""
+    log_jacobians: dict[str, Array | float] = dict.fromkeys(layout.names("latent"), 0.0)
+    for name, message in messages.items():
+        if not name.endswith(JACOBIAN):
+            continue
+        if owner := sites.owner(name.removesuffix(JACOBIAN), log_jacobians):
+            log_jacobians[owner] += sites.log_prob(message).sum()
+    return log_jacobians
+
+
+def _point(
     messages: Mapping[str, Message], layout: Layout, charts: Charts, known: Mapping[str, Array]
 ) -> Array:
-    def coordinates(site: sites.Site) -> Array:
+    """The point at which a run's latents lie, given that some sites' coordinates are `known`."""
+
+    def coordinates(site: Site) -> Array:
         if site.name in known:
             return known[site.name]
-        fn, value = messages[site.name]["fn"], messages[site.name]["value"]
+        message = messages[site.name]
         chart = charts.get(site.name, Chart())
-        if site.scan < 0:  # coordinates and charts follow the order of the steps
-            return jax.tree.map(lambda array: array[::-1], chart).inverse(fn, value)[::-1]
-        return chart.inverse(fn, value)
+        if site.scan >= 0:
+            return chart.inverse(message["fn"], message["value"])
+
+        # Coordinates and reparameterisations follow the steps, and messages follow the rows.
+        in_row_order = jax.tree.map(lambda array: array[::-1], chart)
+        return in_row_order.inverse(message["fn"], message["value"])[::-1]
 
     return jnp.concatenate([coordinates(site).ravel() for site in layout.having("latent")])
 
@@ -156,27 +235,22 @@ def _flatten(
 def _deterministic(
     model: Model, messages: Mapping[str, Message], latents: dict[str, Array]
 ) -> dict[str, Array]:
-    """The deterministic sites that the point alone decides."""
-    unknown: set[str] = set()
-    if model.layout.having("discrete"):  # enumeration adds axes, and keeps no deterministic site
-        messages = sites.trace(model.substituted(latents))
-        unknown = model.depending_on("deterministic", "discrete")
-    found: dict[str, Array] = {}
-    for message in messages.values():
-        if message["type"] == "deterministic":
-            found |= sites.arrays(message)
-    return {name: value for name, value in found.items() if name not in unknown}
+    """The deterministic sites that the continuous latents alone decide."""
+    if not model.layout.having("discrete"):
+        return sites.deterministic_values(messages)
+
+    # Enumeration adds axes and keeps no deterministic site, so the model is run again without it.
+    messages = sites.trace(model.substituted(latents))
+    undecided = model.depending_on("deterministic", "discrete")
+    values = sites.deterministic_values(messages)
+    return {name: value for name, value in values.items() if name not in undecided}
 
 
 def _is_rounded(message: Message) -> Array:
     """Whether rounding loses a step of half a unit in some coordinate of a bounded site."""
-    if _is_real(message["fn"].support):
+    if sites.entry_support(message["fn"]) == "real":
         return jnp.array(False)
     transform = sites.bijection(message)
     u = transform.inv(message["value"])
     errors = [transform.inv(transform(u + step)) - u - step for step in (-0.5, 0.5)]
     return ~jnp.all(jnp.abs(jnp.stack(errors)) < 0.25)
-
-
-def _is_real(support: Any) -> bool:
-    return getattr(support, "base_constraint", support) is constraints.real

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from flowlib.models.charts import Circle, Conditional, Pinned
+from flowlib.models.arguments import Path, dotted
+from flowlib.models.charts import Chart, Circle, Conditional, Pinned
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
 from flowlib.targets.posterior import Description
@@ -13,80 +14,104 @@ from flowlib.targets.posterior import Description
 def of(posterior: Posterior) -> Description:
     """How a model's sites are to be read."""
     layout = posterior.layout
-    circles = {name: own for name, own in posterior.charts.items() if isinstance(own, Circle)}
-    unchecked = [site.name for site in layout.having("discrete")]
+
+    # Discrete latents are drawn exactly, given the others, so they need no MCMC diagnostics.
+    unchecked = layout.names("discrete")
     if unchecked:
         unchecked += sorted(posterior.model.depending_on("deterministic", "discrete"))
+
+    coordinate_periods, _ = posterior.circles()
     return Description(
         name=posterior.model.name,
         notes=tuple(_notes(posterior)),
-        latents=tuple(site.name for site in layout.having("latent")),
+        latents=tuple(layout.names("latent")),
         unchecked=tuple(unchecked),
         plates={site.name: site.plates for site in layout.sites},
-        periods=_periods(posterior, circles),
-        coordinate_periods=posterior.circles()[0],
+        periods=_periods(posterior),
+        coordinate_periods=coordinate_periods,
     )
 
 
 def constants(model: Model, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The model's numeric arguments, other than the data that it observes."""
     found = {}
-    for (path, column), data in model.given.named(model.function).columns().items():
-        if not (hasattr(data, "__array__") or np.isscalar(data) or isinstance(data, list)):
+    for place, value in model.named_arguments().columns().items():
+        is_array_like = hasattr(value, "__array__") or np.isscalar(value) or isinstance(value, list)
+        if not is_array_like:
             continue
-        array = np.asarray(data)
-        is_observed = any(np.array_equal(array, seen) for seen in observed.values())
+
+        array = np.asarray(value)
+        is_observed = any(np.array_equal(array, data) for data in observed.values())
         if array.dtype.kind in "biuf" and not is_observed:
-            name = ".".join(map(str, path))
-            found[name if column is None else f"{name}.{column}"] = array
+            path = place.path if place.column is None else (*place.path, place.column)
+            found[dotted(path)] = array
     return found
 
 
-def _periods(posterior: Posterior, circles: Mapping[str, Circle]) -> dict[str, np.ndarray]:
+def _periods(posterior: Posterior) -> dict[str, np.ndarray]:
+    """For each site with angles, each entry's lower bound and period (or 0), on a last axis."""
     periods = {
-        name: np.stack([circle.low, circle.period * circle.entries], axis=-1)
-        for name, circle in circles.items()
+        name: np.stack([chart.low, chart.period * chart.entries], axis=-1)
+        for name, chart in posterior.charts.items()
+        if isinstance(chart, Circle)
     }
+
     # `CircularReparam` makes an angle "x" from an unbounded site "x_unwrapped", and a factor.
-    factors = {site.name for site in posterior.layout.having("factor")}
-    for site in posterior.layout.having("deterministic"):
-        if f"{site.name}_unwrapped" in periods and f"{site.name}_factor" in factors:
-            periods[site.name] = periods[f"{site.name}_unwrapped"]
+    factors = posterior.layout.names("factor")
+    for name in posterior.layout.names("deterministic"):
+        if f"{name}_unwrapped" in periods and f"{name}_factor" in factors:
+            periods[name] = periods[f"{name}_unwrapped"]
     return periods
 
 
 def _notes(posterior: Posterior) -> list[str]:
-    model, layout = posterior.model, posterior.layout
+    """Sentences on whatever was done to the model that its author might not expect."""
+    layout = posterior.layout
+    notes = []
 
-    def charted(kind: type) -> list[str]:
+    def note(sentence: str, names: list[str]) -> None:
+        if names:
+            notes.append(f"{sentence}: {', '.join(names)}.")
+
+    def reparameterised(kind: type[Chart]) -> list[str]:
         return [name for name, chart in posterior.charts.items() if isinstance(chart, kind)]
 
-    listed = {
-        "These param sites were held at their initial values": [
-            site.name for site in layout.having("param")
-        ],
-        "These discrete sites were summed out, and then drawn given each draw of the rest": [
-            site.name for site in layout.having("discrete")
-        ],
-        "The draws are of the model as written, but result.target and result.flow measure these "
-        "sites from their parents, as far as the data allow": charted(Conditional),
-        "These sites hold angles, which were sampled across their seam and are summarised around "
-        "their circular mean": charted(Circle),
-        "Nothing depends on the masked entries of these sites, so their draws mean nothing": (
-            charted(Pinned)
-        ),
-        "The model could use these arguments only as NumPy arrays": [
-            "".join(f"[{key!r}]" for key in path) for path in model.converted
-        ],
-    }
-    notes = [f"{meaning}: {', '.join(names)}." for meaning, names in listed.items() if names]
+    note("These param sites were held at their initial values", layout.names("param"))
+    note(
+        "These discrete sites were summed out, and then drawn given each draw of the rest",
+        layout.names("discrete"),
+    )
+    note(
+        "The draws are of the model as written, but in result.target and result.flow these sites "
+        "were partially non-centred",
+        reparameterised(Conditional),
+    )
+    note(
+        "These sites hold angles, which were sampled as periodic and are summarised around their "
+        "circular mean",
+        reparameterised(Circle),
+    )
+    note(
+        "Nothing depends on the masked entries of these sites, so their draws mean nothing",
+        reparameterised(Pinned),
+    )
+    note(
+        "The model could use these arguments only as NumPy arrays",
+        [_subscripts(path) for path in posterior.model.converted],
+    )
+
     if not layout.having("observed", "factor"):
         notes.append(
             "The model observes nothing, so these are draws of its prior. Is obs= missing?"
         )
-    if missing := posterior.without_pointwise():
+    if without_pointwise := posterior.without_pointwise():
         notes.append(
-            f"The rows of {', '.join(missing)} share discrete latents, so they have no pointwise "
-            "log-likelihood."
+            f"The rows of {', '.join(without_pointwise)} share discrete latents, so they have no "
+            "pointwise log-likelihood."
         )
     return notes
+
+
+def _subscripts(path: Path) -> str:
+    """A path as it would index the arguments, such as "[0]['x']"."""
+    return "".join(f"[{key!r}]" for key in path)

@@ -1,33 +1,55 @@
 """Discrete latents: summed out of the density by NumPyro, and drawn afterwards.
 
-To draw them, each value of each entry gets a log weight of its own, a tilt. The gradient of the
-summed density in a tilt is that value's posterior probability, and a very low tilt on every value
-but one fixes an entry. So entries are drawn in batches, each given those before it, from their
-exact conditionals and with no knowledge of how NumPyro does the sum.
+A *label* is one entry of a discrete latent, such as one row's component in a mixture.
+
+To draw the labels, an *offset* is added to the log prior of each value of each label. That serves
+two ends:
+
+- The gradient of the summed log density in an offset is that value's posterior probability.
+- A very low offset on every value but one fixes a label, and so conditions on it.
+
+So the labels are drawn in *stages*, each given those before it. The draws are from the exact
+conditionals, and need no knowledge of how NumPyro does the sum.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
+from numpyro.distributions import Distribution
+from numpyro.distributions.constraints import Constraint
 from numpyro.infer.util import log_density
 
 from flowlib.models import sites
 from flowlib.models.errors import ModelError
-from flowlib.models.sites import Layout, Message
+from flowlib.models.sites import Layout, Message, Site
+from flowlib.runtime.arrays import AnyArray
 
-EXCLUDED = -1e20  # a tilt that rules a value out; −inf would make the gradient NaN
-EARLIER = "_PREV_"  # NumPyro's prefix for the first steps of a scan, once for each step from last
+EXCLUDED = -1e20  # an offset that rules a value out; −inf would make the gradient NaN
+
+UNROLLED = "_PREV_"
+"""NumPyro unrolls the first steps of an enumerated scan, and repeats this prefix on their sites."""
+
+Offsets = dict[str, Array]
+"""For each discrete latent, an array of its shape with one more axis, for the possible values."""
+
+
+class Support(NamedTuple):
+    """The consecutive whole numbers that a discrete latent can take."""
+
+    low: int
+    """The least of them."""
+    size: int
+    """How many there are."""
 
 
 def summed_out(
-    run: sites.Run, layout: Layout, tilts: Mapping[str, Array] | None = None
+    run: sites.Run, layout: Layout, offsets: Offsets | None = None
 ) -> tuple[Array, dict[str, Message]]:
     """The log density of a model whose continuous latents have values, and its messages."""
     with sites.model_lock, handlers.block():
@@ -35,196 +57,271 @@ def summed_out(
             return log_density(sites.prepared(run), (), {}, {})
         from numpyro.contrib import funsor  # slow to import
 
-        enumerated = funsor.enum(funsor.config_enumerate(run), -layout.plate_depth - 1)
-        return funsor.log_density(sites.prepared(_Tilt(enumerated, layout, tilts)), (), {}, {})
+        first_free_axis = -layout.plate_depth - 1
+        enumerated = funsor.enum(funsor.config_enumerate(run), first_free_axis)
+        with_offsets = _AddOffsets(enumerated, layout, offsets)
+        return funsor.log_density(sites.prepared(with_offsets), (), {}, {})
 
 
 def check_plates(run: sites.Run) -> None:
-    """NumPyro's own check, without which one label would be summed out once for every row."""
+    """Refuse batches outside plates, with which a label would be summed out once for every row."""
 
-    def look() -> None:
-        messages = sites.trace(handlers.substitute(run, substitute_fn=sites.placeholder))
+    def validate() -> None:
+        messages = sites.trace(sites.with_placeholders(run))
         try:
             numpyro.util._validate_model(messages, plate_warning="error")
         except ValueError as error:
+            without_advice, _, _ = str(error).partition(". You")
             raise ModelError(
-                f"{str(error).partition('. You')[0]}. In a model with discrete latents, put every "
-                "batch of rows in a numpyro.plate, or mark it with .to_event(1)."
+                f"{without_advice}. In a model with discrete latents, put every batch of rows in a "
+                "numpyro.plate, or mark it with .to_event(1)."
             ) from None
 
-    jax.eval_shape(look)
+    jax.eval_shape(validate)
 
 
-def supports(run: sites.Run, layout: Layout) -> dict[str, tuple[int, int]]:
-    """The least value of each discrete latent, and how many values it has."""
-    found: dict[str, tuple[int, int]] = {}
+def supports(run: sites.Run, layout: Layout) -> dict[str, Support]:
+    """The support of each discrete latent."""
+    found: dict[str, Support] = {}
 
-    def note(message: Message) -> Any:
-        if sites.is_unobserved(message) and message["fn"].support.is_discrete:
+    def record(message: Message) -> Array | None:
+        if sites.is_discrete_latent(message):
             with jax.ensure_compile_time_eval():
                 values = np.ravel(message["fn"].enumerate_support(expand=False))
-            found[message["name"]] = int(values[0]), len(values)
+            found[message["name"]] = Support(low=int(values[0]), size=len(values))
         return sites.placeholder(message)
 
-    jax.eval_shape(lambda: sites.trace(handlers.substitute(run, substitute_fn=note)) and None)
-    return {site.name: found[site.name] for site in layout.having("discrete")}
+    def run_once() -> None:
+        sites.trace(handlers.substitute(run, substitute_fn=record))
+
+    jax.eval_shape(run_once)
+    return {name: found[name] for name in layout.names("discrete")}
 
 
-def turns(layout: Layout, memory: int) -> dict[str, np.ndarray]:
-    """For each entry of each discrete latent, the batch in which it is drawn.
+# Drawing the labels.
 
-    Entries along a plate are independent once the sites with fewer plates are known. Steps of a
-    scan are independent once the `memory` steps that end each stretch between them are known, so
-    each round of batches draws the midpoints of the stretches that are left.
+
+def markov_order(messages: Mapping[str, Message]) -> int:
+    """How many earlier steps a step of any enumerated scan can depend on."""
+    num_unrolled = max(name.count(UNROLLED) for name in messages)  # 2·order − 1
+    return max(1, (num_unrolled + 1) // 2)
+
+
+def stages(layout: Layout, order: int) -> dict[str, np.ndarray]:
+    """The stage in which each label is drawn, by site.
+
+    Each stage costs one gradient, so there should be few. But the labels in one stage must be
+    independent, given those of earlier stages. Labels along a plate are so once the sites in fewer
+    plates are known. So sites go in order of their number of plates, and each needs one stage,
+    unless it is in a scan.
+
+    Args:
+        layout: The model's sites.
+        order: The `markov_order` of its scans.
     """
-    found, taken = {}, 0
-    ordered = sorted(layout.having("discrete"), key=lambda site: sum(map(bool, site.plates)))
-    scanned = [site for site in ordered if site.scan]
-    depth = min((sum(map(bool, site.plates)) for site in scanned), default=np.inf)
-    for site in (site for site in ordered if not site.scan):
-        if sum(map(bool, site.plates)) <= depth:
-            found[site.name], taken = np.full(site.shape, taken), taken + 1
-    for index, site in enumerate(scanned):
-        block, within = np.divmod(np.arange(site.shape[0]), memory)
-        halvings = np.log2((block + 1) & -(block + 1)).astype(int)
-        rounds = memory * (halvings.max() - halvings) + within
-        by_step = taken + len(scanned) * rounds + index
+    ordered = sorted(layout.having("discrete"), key=_num_plates)
+    in_scans = [site for site in ordered if site.scan]
+    others = [site for site in ordered if not site.scan]
+    plates_of_scans = min(map(_num_plates, in_scans), default=np.inf)
+    before_scans = [site for site in others if _num_plates(site) <= plates_of_scans]
+    after_scans = [site for site in others if _num_plates(site) > plates_of_scans]
+
+    found = {site.name: np.full(site.shape, stage) for stage, site in enumerate(before_scans)}
+
+    # The sites in scans alternate, since one step of each can depend on the same step of another.
+    for index, site in enumerate(in_scans):
+        rounds = _bisection_rounds(site.shape[0], order)
+        by_step = len(before_scans) + len(in_scans) * rounds + index
         found[site.name] = np.broadcast_to(by_step, site.shape[::-1]).T
-    taken = 1 + max((int(turn.max()) for turn in found.values()), default=-1)
-    for site in (site for site in ordered if site.name not in found):
-        found[site.name], taken = np.full(site.shape, taken), taken + 1
+
+    last_stage = max((int(stage.max()) for stage in found.values()), default=-1)
+    for stage, site in enumerate(after_scans, start=last_stage + 1):
+        found[site.name] = np.full(site.shape, stage)
     return found
 
 
-def memory_of(messages: Mapping[str, Message]) -> int:
-    """How many earlier steps a step of any enumerated scan can depend on."""
-    unrolled = max(name.count(EARLIER) for name in messages)
-    return max(1, (unrolled + 1) // 2)
+def _num_plates(site: Site) -> int:
+    return sum(map(bool, site.plates))
+
+
+def _bisection_rounds(num_steps: int, order: int) -> np.ndarray:
+    """The round in which each step of a Markov chain is drawn.
+
+    A known block of `order` consecutive steps makes the stretches on its two sides independent. So
+    the middle blocks of all the stretches that are left can be drawn together, and the number of
+    rounds grows as the logarithm of the chain's length.
+    """
+    block, within_block = np.divmod(np.arange(num_steps), order)
+    # Counting from 1, the more often 2 divides a block's number, the earlier it is a midpoint.
+    number = block + 1
+    level = np.log2(number & -number).astype(int)
+    return order * (level.max() - level) + within_block
 
 
 def draw(
-    total: Callable[[dict[str, Array]], Array],
+    total: Callable[[Offsets], Array],
     sizes: Mapping[str, int],
-    turns: Mapping[str, Array],
+    stages: Mapping[str, AnyArray],
     key: Array,
-    blindly: Array,
+    uniformly: Array,
 ) -> tuple[dict[str, Array], Array]:
-    """The index of each entry's value in one joint draw, and the log density with all fixed.
+    """One joint draw of all the labels.
 
-    `total` is the summed log density, given tilts. With `blindly`, every value is as likely.
+    Args:
+        total: The summed log density, as a function of the offsets.
+        sizes: How many values each discrete latent has.
+        stages: The stage of each label.
+        key: A JAX key.
+        uniformly: Whether to make every value equally likely, and so ignore the posterior.
+
+    Returns:
+        The index of each label's value in its support, and the log density with all of them fixed.
     """
-    keys = dict(zip(sizes, jax.random.split(key, len(sizes)), strict=True))
+    # The Gumbel-max trick: the largest of log probability plus noise is a categorical draw.
+    keys = jax.random.split(key, len(sizes))
     noise = {
-        name: jax.random.gumbel(keys[name], (*turns[name].shape, sizes[name])) for name in keys
+        name: jax.random.gumbel(site_key, (*stages[name].shape, sizes[name]))
+        for name, site_key in zip(sizes, list(keys), strict=True)
     }
 
-    def step(turn: Array, state: tuple[dict[str, Array], Array]) -> tuple[dict[str, Array], Array]:
-        tilts = dict(state[0])
-        value, chances = jax.value_and_grad(total)(tilts)
-        for name, chance in chances.items():
-            # A NaN comes from a value that is impossible, at which a sum has only −inf terms.
-            log_chance = jnp.where(blindly, 0, jnp.log(jnp.nan_to_num(chance).clip(0)))
-            chosen = jnp.argmax(log_chance + noise[name], axis=-1)
-            now = (turns[name] == turn)[..., None]
-            tilts[name] = jnp.where(now, _fixing(chosen, sizes[name]), tilts[name])
-        return tilts, value
+    def draw_stage(stage: Array, state: tuple[Offsets, Array]) -> tuple[Offsets, Array]:
+        offsets, _ = state
+        value, probabilities = jax.value_and_grad(total)(offsets)
 
-    last = jnp.max(jnp.stack([turn.max() for turn in turns.values()]))
+        updated = {}
+        for name, probability in probabilities.items():
+            # A NaN comes from a value that is impossible, at which a sum has only −inf terms.
+            log_probability = jnp.log(jnp.nan_to_num(probability).clip(0))
+            chosen = jnp.argmax(jnp.where(uniformly, 0, log_probability) + noise[name], axis=-1)
+            is_due = (stages[name] == stage)[..., None]
+            updated[name] = jnp.where(is_due, _fixing(chosen, sizes[name]), offsets[name])
+        return updated, value
+
+    # One more iteration, after the last stage, gives the density with every label fixed.
+    last_stage = jnp.max(jnp.stack([stage.max() for stage in stages.values()]))
     start = jax.tree.map(jnp.zeros_like, noise), jnp.zeros(())
-    tilts, value = jax.lax.fori_loop(0, last + 2, step, start)  # one more turn gives the density
-    return {name: jnp.argmax(tilt, axis=-1) for name, tilt in tilts.items()}, value
+    offsets, value = jax.lax.fori_loop(0, last_stage + 2, draw_stage, start)
+    return {name: jnp.argmax(offset, axis=-1) for name, offset in offsets.items()}, value
 
 
 def _fixing(index: Array, size: int) -> Array:
-    """The tilts that leave each entry only the value of this index."""
+    """The offsets that leave each label only the value of this index."""
     return jnp.where(index[..., None] == jnp.arange(size), 0.0, EXCLUDED)
+
+
+class _AddOffsets(handlers.Messenger):
+    """Gives enumerated sites their true values, and adds any offsets to their log priors."""
+
+    def __init__(self, run: sites.Run, layout: Layout, offsets: Offsets | None) -> None:
+        super().__init__(run)
+        self.layout = layout
+        self.offsets = offsets
+        self.num_unrolled: dict[str, int] = {}
+
+    def process_message(self, msg: Message) -> None:
+        if not sites.is_discrete_latent(msg):
+            return
+        name = msg["name"].replace(UNROLLED, "")
+        site = self.layout[name]
+
+        index = msg["value"]
+        if not site.scan:  # NumPyro counts from zero, wherever the support starts
+            msg["value"] = index + getattr(msg["fn"].support, "lower_bound", 0)
+        if self.offsets is None:
+            return
+
+        offset = self.offsets[name]
+        if site.scan:
+            offset = self._for_these_steps(name, offset, msg)
+        at_index = jnp.sum(offset * jax.nn.one_hot(index, offset.shape[-1]), -1)
+        msg["fn"] = _WithOffset(msg["fn"], at_index)
+
+    def _for_these_steps(self, name: str, offset: Array, msg: Message) -> Array:
+        """The offsets for a message from a scan: of one unrolled step, or of all the later ones."""
+        num_unrolled = self.num_unrolled.get(name, 0)
+        if msg["name"] != name:
+            self.num_unrolled[name] = num_unrolled + 1
+            return offset[num_unrolled]
+
+        # The later steps come with time as their first axis, and then the axes of enumeration.
+        num_axes = max(len(msg["fn"].batch_shape), jnp.ndim(msg["value"]))
+        num_missing = num_axes - (offset.ndim - 1)
+        return jnp.expand_dims(offset[num_unrolled:], tuple(range(1, 1 + num_missing)))
+
+
+class _WithOffset(Distribution):
+    """A distribution whose log density, at the values being enumerated, has a term added."""
+
+    def __init__(self, base: Distribution, offset: Array) -> None:
+        self.base = base
+        self.offset = offset
+        super().__init__(base.batch_shape, base.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> Constraint:  # type: ignore[override]
+        return self.base.support
+
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
+        return self.base.log_prob(value) + self.offset
+
+
+# The pointwise log-likelihood.
 
 
 def pointwise(messages: Mapping[str, Message], layout: Layout) -> dict[str, Array]:
     """Each observation's log-likelihood, where it has one once discrete sites are summed out.
 
-    It has one if every label that it depends on belongs to its own row, and to no other site.
+    It has one if every label that it depends on belongs to its row alone, and no other site depends
+    on that label. Otherwise the marginal likelihood is not a product over rows.
     """
-    observed, discrete = layout.having("observed"), layout.having("discrete")
+    observed = layout.having("observed")
+    discrete = set(layout.names("discrete"))
     if not discrete:
         return {site.name: sites.log_prob(messages[site.name]) for site in observed}
-    labels = {site.name for site in discrete}
-    reads = {
-        name: labels.intersection(message["infer"]["dim_to_name"].values())
+
+    # For each site, the discrete latents along whose axes of enumeration its term varies.
+    depends_on = {
+        name: discrete.intersection(message["infer"]["dim_to_name"].values())
         for name, message in messages.items()
         if message["type"] == "sample"
     }
+
     found = {}
-    for site in (site for site in observed if not site.scan):
-        message, parents = messages[site.name], _linked(reads, site.name)
-        others = {name for name in reads if reads[name] & parents} - parents - {site.name}
-        rows = {frozenset(messages[name]["cond_indep_stack"]) for name in [site.name, *parents]}
-        if others or len(rows) > 1 or any(layout[name].scan for name in parents):
+    for site in observed:
+        if site.scan:
             continue
-        prior = sum((_unscaled(messages[name]) for name in parents), jnp.zeros(()))
-        marginal = _sum_labels(prior + _unscaled(message), layout) - _sum_labels(prior, layout)
-        found[site.name] = marginal * (1 if message["scale"] is None else message["scale"])
+        ancestors = _ancestors(depends_on, site.name)
+        family = {site.name, *ancestors}
+        is_shared = any(depends_on[name] & ancestors for name in depends_on.keys() - family)
+        plates = {frozenset(messages[name]["cond_indep_stack"]) for name in family}
+        if is_shared or len(plates) > 1 or any(layout[name].scan for name in ancestors):
+            continue
+
+        # Dividing by the sum of the prior allows for masked labels, whose priors do not sum to 1.
+        message = messages[site.name]
+        log_prior = sum((_unscaled(messages[name]) for name in sorted(ancestors)), jnp.zeros(()))
+        log_joint = log_prior + _unscaled(message)
+        marginal = _sum_over_labels(log_joint, layout) - _sum_over_labels(log_prior, layout)
+        scale = 1 if message["scale"] is None else message["scale"]
+        found[site.name] = marginal * scale
     return found
 
 
-def _linked(reads: Mapping[str, set[str]], name: str) -> set[str]:
-    """The labels that a site reads, and those that they read in turn."""
-    found = set(reads[name])
-    while more := set().union(*(reads[label] for label in found)) - found:
-        found |= more
-    return found
+def _ancestors(depends_on: Mapping[str, set[str]], name: str) -> set[str]:
+    """The discrete latents that a site depends on, directly or through others."""
+    ancestors = set(depends_on[name])
+    while True:
+        their_parents = set().union(*(depends_on[ancestor] for ancestor in ancestors))
+        if their_parents <= ancestors:
+            return ancestors
+        ancestors |= their_parents
 
 
 def _unscaled(message: Message) -> Array:
     return message["fn"].log_prob(message["value"])
 
 
-def _sum_labels(terms: Array, layout: Layout) -> Array:
-    return jax.nn.logsumexp(terms, tuple(range(max(terms.ndim - layout.plate_depth, 0))))
-
-
-class _Tilt(handlers.Messenger):
-    """Give enumerated sites their true values, and add any tilts to their log densities."""
-
-    def __init__(self, run: sites.Run, layout: Layout, tilts: Mapping[str, Array] | None) -> None:
-        super().__init__(run)
-        self.layout, self.tilts = layout, tilts
-        self.unrolled: dict[str, int] = {}
-
-    def process_message(self, msg: Message) -> None:
-        if not sites.is_unobserved(msg) or not msg["fn"].support.is_discrete:
-            return
-        name = msg["name"].replace(EARLIER, "")
-        site, index = self.layout[name], msg["value"]
-        if not site.scan:  # NumPyro counts from zero, wherever the support starts
-            msg["value"] = index + getattr(msg["fn"].support, "lower_bound", 0)
-        if self.tilts is None:
-            return
-        tilt = self.tilts[name]
-        if site.scan:
-            tilt = self._steps(name, tilt, msg)
-        msg["fn"] = _Tilted(msg["fn"], jnp.sum(tilt * jax.nn.one_hot(index, tilt.shape[-1]), -1))
-
-    def _steps(self, name: str, tilt: Array, msg: Message) -> Array:
-        """The tilts for one of a scan's first steps, or for the rest, whose time axis is first."""
-        done = self.unrolled.get(name, 0)
-        if msg["name"] != name:
-            self.unrolled[name] = done + 1
-            return tilt[done]
-        gap = max(len(msg["fn"].batch_shape), jnp.ndim(msg["value"])) - (tilt.ndim - 1)
-        return jnp.expand_dims(tilt[done:], tuple(range(1, 1 + gap)))
-
-
-class _Tilted(dist.Distribution):
-    """A distribution whose log density, at the values being enumerated, has a term added."""
-
-    def __init__(self, base: Any, term: Array) -> None:
-        self.base, self.term = base, term
-        super().__init__(base.batch_shape, base.event_shape, validate_args=False)
-
-    @property
-    def support(self) -> Any:  # type: ignore[override]
-        return self.base.support
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        return self.base.log_prob(value) + self.term
+def _sum_over_labels(log_terms: Array, layout: Layout) -> Array:
+    """Log-sum-exp over the axes of enumeration, which lie to the left of the plates' axes."""
+    num_axes = max(log_terms.ndim - layout.plate_depth, 0)
+    return jax.nn.logsumexp(log_terms, tuple(range(num_axes)))

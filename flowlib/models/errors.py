@@ -1,4 +1,4 @@
-"""Saying why a model or a log density cannot be used."""
+"""The exceptions that say why a model or a log density cannot be used."""
 
 
 class ModelError(ValueError):
@@ -6,4 +6,4 @@ class ModelError(ValueError):
 
 
 class NoGradient(ModelError):
-    """A log density with a step that JAX can differentiate in neither mode."""
+    """A log density with a step that JAX can differentiate in neither forward nor reverse mode."""

@@ -1,10 +1,10 @@
-"""Any flow as a NumPyro guide."""
+"""Any flow as a NumPyro guide, which is NumPyro's word for a variational family."""
 
 import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -28,9 +28,21 @@ from flowlib.runtime import checks
 WEIGHTS = "auto_flow"  # the name of the guide's one `param` site
 QUANTILE_DRAWS = 10_000
 
+Params = Mapping[str, Any]
+"""What SVI has trained: a pytree for each `param` site of the model and of the guide."""
+
+
+class _FirstRun(NamedTuple):
+    """What a guide learns when it is first called."""
+
+    run: sites.Run
+    """The model with the arguments of that call, for later calls that give none."""
+    layout: sites.Layout
+    """The model's sites."""
+
 
 class AutoFlow(AutoContinuous):
-    """A guide whose flow covers the model's unconstrained latents, by default an IAF.
+    """A guide for NumPyro's SVI, in which a flow covers the model's unconstrained latents.
 
     The coordinates are those of `Target.from_numpyro(model, ...)`, so a flow fitted to that
     target is a ready starting point, and `get_flow(params)` suits `neutra`. NumPyro's
@@ -39,50 +51,75 @@ class AutoFlow(AutoContinuous):
         guide = flowlib.AutoFlow(model)
         params = SVI(model, guide, Adam(3e-3), Trace_ELBO(8)).run(key, 3000, y).params
         draws = Predictive(guide, params=params, num_samples=1000)(key, y)
+
+    Args:
+        model: A NumPyro model with no discrete latents.
+        flow: The flow that training starts from, with one dimension for each unconstrained
+            coordinate. By default, an inverse autoregressive flow and then an affine layer.
     """
 
-    def __init__(self, model: Callable[..., Any], flow: Flow | None = None) -> None:
+    def __init__(self, model: Callable[..., object], flow: Flow | None = None) -> None:
         if not callable(model):
             raise TypeError(f"model must be a NumPyro model function; got {type(model).__name__}.")
         super().__init__(model)
         self._flow = None if flow is None else check_flow(flow).for_training()
-        self._first: tuple[sites.Run, sites.Layout] | None = None
+        self._first_run: _FirstRun | None = None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        run = functools.partial(self.model, *args, **kwargs)
-        first_run, layout = self._first or self._prepare(run)
-        x: Any = numpyro.sample("_auto_latent", self._get_posterior(), infer={"is_auxiliary": True})
-        messages, log_det = density.constrain(run if args or kwargs else first_run, layout, x)
-        values: dict[str, Any] = {}
-        for name, message in messages.items():
-            value, event_dim = message["value"], message["fn"].event_dim
-            # The first site carries the Jacobian of all the constraints.
-            batch = jnp.shape(value)[: jnp.ndim(value) - event_dim]
-            share = jnp.full(batch, 0.0 if values else -log_det / jnp.ones(batch).size)
-            values[name] = numpyro.sample(name, dist.Delta(value, share, event_dim))
+    def __call__(self, *args: object, **kwargs: object) -> dict[str, Array]:
+        """Draw each latent site, as SVI and `Predictive` ask a guide to.
+
+        Args:
+            *args: The model's positional arguments. With none at all, those of the first call.
+            **kwargs: Its keyword arguments.
+        """
+        run: sites.Run = functools.partial(self.model, *args, **kwargs)
+        first_run = self._first_run or self._prepare(run)
+        if not args and not kwargs:
+            run = first_run.run
+
+        # The flow's density is counted at this site. Each of the model's sites is then a point mass
+        # at its constrained value, and the first of them carries the Jacobian of all constraints.
+        x = numpyro.sample("_auto_latent", self._get_posterior(), infer={"is_auxiliary": True})
+        messages, log_det = density.constrain(run, first_run.layout, x)
+
+        values = {}
+        for index, (name, message) in enumerate(messages.items()):
+            value = message["value"]
+            event_dim = message["fn"].event_dim
+            batch_shape = jnp.shape(value)[: jnp.ndim(value) - event_dim]
+            per_entry = -log_det / math.prod(batch_shape) if index == 0 else 0.0
+            point_mass = dist.Delta(value, jnp.full(batch_shape, per_entry), event_dim)
+            values[name] = numpyro.sample(name, point_mass)
         return values
 
-    def get_flow(self, params: dict[str, Any]) -> Flow:
-        """The flow with the weights that SVI found."""
-        flow = self._trained(params)
-        start, rest = eqx.partition(flow, trainable_mask(flow))
-        weights = jax.tree.unflatten(jax.tree.structure(start), params[WEIGHTS])
-        return eqx.combine(weights, rest).after_training(checks.generator(jax.random.key(0)))
+    def get_flow(self, params: Params) -> Flow:
+        """The flow with the weights that SVI found.
+
+        Args:
+            params: The `.params` of SVI's result.
+        """
+        flow = _with_weights(self._flow_for(params), params[WEIGHTS])
+        return flow.after_training(checks.generator(jax.random.key(0)))
 
     def sample_posterior(
         self,
         key: Array,
-        params: dict[str, Any],
-        *args: Any,
+        params: Params,
+        *args: object,
         sample_shape: tuple[int, ...] = (),
-        **kwargs: Any,
+        **kwargs: object,
     ) -> dict[str, Array]:
         """Draws of the latent sites, each shaped (*sample_shape, *site shape).
 
-        The other arguments are the model's. A guide that has already run needs none.
+        Args:
+            key: A JAX key.
+            params: The `.params` of SVI's result.
+            *args: The model's positional arguments. A guide that has already run needs none.
+            sample_shape: The leading shape of the draws, such as (1000,).
+            **kwargs: The model's keyword arguments.
         """
-        dim = self._trained(params).dim
-        if self._first is None:
+        dim = self._flow_for(params).dim
+        if self._first_run is None:
             try:
                 inspect.signature(self.model).bind(*args, **kwargs)
             except TypeError as error:
@@ -91,49 +128,70 @@ class AutoFlow(AutoContinuous):
                     "Pass them after the others, as in sample_posterior(key, params, *model_args)."
                 ) from None
             self._prepare(functools.partial(self.model, *args, **kwargs))
+
         checks.instance("sample_shape", sample_shape, Sequence, "Write sample_shape=(1000,).")
         sizes = [checks.count("sample_shape", size) for size in sample_shape]
         checks.draws("sample_shape", math.prod(sizes), dim)
 
-        def one(key: Array) -> dict[str, Array]:
+        def draw(key: Array) -> dict[str, Array]:
             with sites.model_lock:
                 return handlers.substitute(handlers.seed(self, key), params)(*args, **kwargs)
 
         for _ in sample_shape:
-            one = jax.vmap(one)
-        return one(jax.random.split(checks.key(key), tuple(sample_shape)))
+            draw = jax.vmap(draw)
+        return draw(jax.random.split(checks.key(key), tuple(sample_shape)))
 
-    def median(self, params: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Array]:
-        """The median of each entry of each latent site. See `quantiles`."""
+    def median(self, params: Params, *args: object, **kwargs: object) -> dict[str, Array]:
+        """The median of each entry of each latent site, estimated as in `quantiles`.
+
+        Args:
+            params: The `.params` of SVI's result.
+            *args: The model's positional arguments. A guide that has already run needs none.
+            **kwargs: The model's keyword arguments.
+        """
         return self.quantiles(params, 0.5, *args, **kwargs)
 
     def quantiles(
-        self, params: dict[str, Any], quantiles: ArrayLike, *args: Any, **kwargs: Any
+        self, params: Params, quantiles: ArrayLike, *args: object, **kwargs: object
     ) -> dict[str, Array]:
         """Quantiles of each entry of each latent site, shaped (len(quantiles), *site shape).
 
-        A flow has no closed form for them, so they are those of 10,000 draws, from a fixed key. The
-        other arguments are as for `sample_posterior`.
+        A flow has no closed form for them, so they are those of 10,000 draws, from a fixed key.
+
+        Args:
+            params: The `.params` of SVI's result.
+            quantiles: Probabilities, such as [0.05, 0.95].
+            *args: The model's positional arguments. A guide that has already run needs none.
+            **kwargs: The model's keyword arguments.
         """
         levels = np.asarray(checks.finite("quantiles", quantiles))
         if ((levels < 0) | (levels > 1)).any():
             raise ValueError("quantiles must lie between 0 and 1, such as [0.05, 0.95].")
-        key, shape = jax.random.key(0), (QUANTILE_DRAWS,)
-        draws = self.sample_posterior(key, params, *args, sample_shape=shape, **kwargs)
-        return {name: jnp.asarray(np.quantile(own, levels, axis=0)) for name, own in draws.items()}
+
+        key = jax.random.key(0)
+        draws = self.sample_posterior(key, params, *args, sample_shape=(QUANTILE_DRAWS,), **kwargs)
+        return {
+            name: jnp.asarray(np.quantile(rows, levels, axis=0)) for name, rows in draws.items()
+        }
 
     def get_base_dist(self) -> dist.Distribution:
         """The standard normal that the flow starts from."""
-        return dist.Normal(jnp.zeros(self._require_run()[1].dim), 1).to_event(1)
+        dim = self._require_first_run().layout.dim
+        return dist.Normal(jnp.zeros(dim), 1).to_event(1)
 
-    def get_transform(self, params: dict[str, Any]) -> Transform:
-        """The trained flow as a `Transform`, from that base to the unconstrained latents."""
+    def get_transform(self, params: Params) -> Transform:
+        """The trained flow as a `Transform`, from that base to the unconstrained latents.
+
+        Args:
+            params: The `.params` of SVI's result.
+        """
         return self.get_flow(params).to_transform()
 
     # NumPyro's `NeuTraReparam` calls the next two methods, and reads `prototype_trace`.
+
     def _unpack_latent(self, x: Array) -> dict[str, Array]:
-        layout = self._require_run()[1]
-        if (reason := _why_reparam_is_wrong(layout)) is not None:
+        layout = self._require_first_run().layout
+        if reason := _why_reparam_is_wrong(layout):
             raise ModelError(
                 f"NumPyro's NeuTraReparam would sample the wrong density, because {reason}. Use "
                 "flowlib.neutra(key, flowlib.Target.from_numpyro(model, args), "
@@ -141,61 +199,82 @@ class AutoFlow(AutoContinuous):
             )
         return layout.split(x)
 
-    def _unpack_and_constrain(self, x: Array, params: dict[str, Any]) -> dict[str, Array]:
-        run, layout = self._require_run()
+    def _unpack_and_constrain(self, x: Array, params: Params) -> dict[str, Array]:
+        run, layout = self._require_first_run()
+        names = layout.names("latent", "deterministic")
 
-        def one(x: Array) -> dict[str, Array]:
-            messages = sites.trace(density.placed(run, layout.split(x), {}))
-            shown = layout.having("latent", "deterministic")
-            return {own.name: messages[own.name]["value"] for own in shown if own.name in messages}
+        def sites_at(point: Array) -> dict[str, Array]:
+            messages = sites.trace(density.placed(run, layout.split(point), charts={}))
+            return {name: messages[name]["value"] for name in names if name in messages}
 
-        found = jax.lax.map(one, jnp.reshape(x, (-1, layout.dim)))
-        return jax.tree.map(lambda rows: rows.reshape(x.shape[:-1] + rows.shape[1:]), found)
+        values = jax.lax.map(sites_at, jnp.reshape(x, (-1, layout.dim)))
+        return jax.tree.map(lambda rows: rows.reshape(x.shape[:-1] + rows.shape[1:]), values)
 
     def _get_posterior(self) -> dist.Distribution:
         """The flow, with its weights as a `param` site."""
-        start, rest = eqx.partition(self._flow, trainable_mask(self._flow))
-        leaves, structure = jax.tree.flatten(start)
-        weights: Any = numpyro.param(WEIGHTS, [jnp.asarray(leaf) for leaf in leaves])
-        return eqx.combine(jax.tree.unflatten(structure, weights), rest).to_distribution()
+        assert self._flow is not None  # `_prepare` has seen to it
+        initial = [jnp.asarray(array) for array in _weights(self._flow)]
+        return _with_weights(self._flow, numpyro.param(WEIGHTS, initial)).to_distribution()
 
-    def _require_run(self) -> tuple[sites.Run, sites.Layout]:
-        if self._first is None:
+    def _require_first_run(self) -> _FirstRun:
+        if self._first_run is None:
             raise ValueError(
                 "This guide has not yet run, so it does not know the model's sites. Train it with "
                 "SVI, or call guide.sample_posterior(key, params, *model_args) first."
             )
-        return self._first
+        return self._first_run
 
-    def _trained(self, params: Any) -> Flow:
+    def _flow_for(self, params: object) -> Flow:
+        """The untrained flow whose weights `params` holds."""
         if not isinstance(params, Mapping) or WEIGHTS not in params:
             raise ValueError("params does not hold this guide's weights. Pass SVI's .params.")
-        shapes = [jnp.shape(leaf) for leaf in params[WEIGHTS]]
-        flow = _default(shapes[-1][-1]) if self._flow is None else self._flow
-        if shapes != [
-            leaf.shape for leaf in jax.tree.leaves(eqx.filter(flow, trainable_mask(flow)))
-        ]:
+        shapes = [jnp.shape(array) for array in params[WEIGHTS]]
+
+        flow = self._flow
+        if flow is None:  # the default flow ends in an affine layer, which shows the dimension
+            flow = _default_flow(dim=shapes[-1][-1])
+        if shapes != [array.shape for array in _weights(flow)]:
             raise ValueError(
                 "params holds the weights of another flow. Give AutoFlow the flow that was trained."
             )
         return flow
 
-    def _prepare(self, run: sites.Run) -> tuple[sites.Run, sites.Layout]:
+    def _prepare(self, run: sites.Run) -> _FirstRun:
+        """Read the model's sites, and make the default flow if none was given."""
         layout = sites.read_layout(run, subsampling=True)
-        if discrete := layout.having("discrete"):
+        if discrete := layout.names("discrete"):
             raise ModelError(
-                f"Site {discrete[0].name!r} is discrete, and AutoFlow covers continuous sites. "
+                f"Site {discrete[0]!r} is discrete, and AutoFlow covers continuous sites. "
                 "Sum it out, as dist.MixtureSameFamily does, or use flowlib.infer."
             )
         if self._flow is None:
-            self._flow = _default(layout.dim)
+            self._flow = _default_flow(layout.dim)
         check_flow(self._flow, layout.dim, of="the model")
-        self._first, self.latent_dim = (run, layout), layout.dim
-        latent = {"type": "sample", "is_observed": False}
+
+        # NumPyro expects these two attributes of any `AutoContinuous` that has run.
+        self.latent_dim = layout.dim
         self.prototype_trace = {
-            own.name: latent | {"name": own.name} for own in layout.having("latent")
+            name: {"type": "sample", "is_observed": False, "name": name}
+            for name in layout.names("latent")
         }
-        return self._first
+        self._first_run = _FirstRun(run, layout)
+        return self._first_run
+
+
+def _weights(flow: Flow) -> list[Array]:
+    """The arrays of a flow that training changes."""
+    return jax.tree.leaves(eqx.filter(flow, trainable_mask(flow)))
+
+
+def _with_weights(flow: Flow, weights: Sequence[Array]) -> Flow:
+    """A flow with other arrays in the place of its `_weights`."""
+    trainable, frozen = eqx.partition(flow, trainable_mask(flow))
+    return eqx.combine(jax.tree.unflatten(jax.tree.structure(trainable), weights), frozen)
+
+
+def _default_flow(dim: int) -> Flow:
+    with jax.ensure_compile_time_eval():  # the guide keeps it, so it must hold no traced values
+        return Chain([iaf(jax.random.key(0), dim), Affine([0.0] * dim, 1.0)])
 
 
 def _why_reparam_is_wrong(layout: sites.Layout) -> str | None:
@@ -207,21 +286,17 @@ def _why_reparam_is_wrong(layout: sites.Layout) -> str | None:
     """
     latents = layout.having("latent")
     first = latents[0]
-    if (count := math.prod(first.shape[: len(first.shape) - first.event_dim])) > 1:
+    batch_size = math.prod(first.shape[: len(first.shape) - first.event_dim])
+    if batch_size > 1:
         return (
-            f"it counts the flow's log-determinant once for each of the {count} entries of the "
-            f"first latent site, {first.name!r}"
+            f"it counts the flow's log-determinant once for each of the {batch_size} entries of "
+            f"the first latent site, {first.name!r}"
         )
-    if params := layout.having("param"):
-        return f"it ignores the trained value of the param site {params[0].name!r}"
+    if params := layout.names("param"):
+        return f"it ignores the trained value of the param site {params[0]!r}"
     for site in latents:
         if site.scan:
             return f"it does not reach site {site.name!r}, which is inside a scan"
         if site.reweighted or site.prior == "masked":
             return f"the scale or mask on site {site.name!r} would apply to its Jacobian too"
     return None
-
-
-def _default(dim: int) -> Flow:
-    with jax.ensure_compile_time_eval():
-        return Chain([iaf(jax.random.key(0), dim), Affine([0.0] * dim, 1.0)])

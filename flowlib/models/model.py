@@ -1,13 +1,15 @@
 """A NumPyro model together with its data, as people pass it."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
@@ -15,54 +17,94 @@ from flowlib.models import charts, conversions, guards, sequential, sites
 from flowlib.models.arguments import Arguments, Path
 from flowlib.models.errors import ModelError
 from flowlib.models.program import Program, shape_of
+from flowlib.models.sites import Role
 from flowlib.runtime import precision
 
-T = TypeVar("T")
-MAX_RESTORED = 16  # converted arguments that are tried again, one by one, as they were given
+MAX_SINGLE_TRIALS = 16  # of converting, or restoring, one argument at a time
+
+Built = TypeVar("Built")
+
+Quantity = Literal["terms", "entries", "deterministic", "observed", "parameters"]
+"""The name of a result of `Model.reference`."""
+
+BySite = Callable[..., dict[str, Array]]
+"""A traceable function that gives an array for each site."""
+
+Rewrite = Callable[[BySite], BySite]
+"""Changes what some of JAX's operations do inside a function, as `jaxprs.rewritten` does."""
 
 
 class Model:
-    """A model, its arguments and its sites."""
+    """A model, its arguments and its sites.
 
-    def __init__(self, function: Any, arguments: Arguments, *, predicting: bool = False) -> None:
+    A model that runs in NumPyro need not run in float64, or with its data in any one form. So a
+    `Model` finds by trial how to call it, and changes as little as it can.
+
+    Args:
+        function: The NumPyro model.
+        arguments: What to call it with.
+        predicting: Whether it is only to be run forward, and so needs no density to sample.
+
+    Attributes:
+        name: The function's name.
+        layout: Its sites.
+        given: The arguments as the user gave them.
+        converted: The lists, columns and tables that the model could use only as arrays.
+        arguments: The arguments after those conversions.
+        on_device: Whether the model needs its NumPy arrays as JAX arrays.
+        fixes_float32: Whether it sets the type float32 somewhere, and so fails in float64.
+    """
+
+    def __init__(
+        self, function: Callable[..., object], arguments: Arguments, *, predicting: bool = False
+    ) -> None:
         if not callable(function):
             kind = type(function).__name__
             raise TypeError(f"model must be a NumPyro model function; got {kind}.")
         conversions.keep_conversions_apart()
-        self.function, self.given, self.predicting = function, arguments, predicting
+
+        self.function = function
         self.name = str(getattr(function, "__name__", "model"))
+        self.given = arguments
+        self.predicting = predicting
         self.converted: list[Path] = []
-        """The lists, columns and tables that the model could use only as arrays."""
-        self._traces: dict[Any, Any] = {}
+        self._traces: dict[Hashable, Any] = {}
         try:
-            self._read([])
+            self._read(converted=[])
         except ModelError as error:
-            self._read_converted(error)
+            self._read_with_conversions(error)
+            self._undo_needless_conversions()
 
-    def run(self) -> Any:
+    def run(self) -> object:
         """Call the model."""
-        args, kwargs = self.arguments.for_tracing(self.on_device)
-        return self.function(*args, **kwargs)
+        return self._call(self.arguments, self.on_device)
 
-    def precision(self) -> Any:
+    def named_arguments(self) -> Arguments:
+        """The arguments as the user gave them, but by keyword, so that messages can name them."""
+        return self.given.named(self.function)
+
+    def precision(self) -> contextlib.AbstractContextManager[object]:
         """The mode in which to trace the model: float64, unless it fixes float32 somewhere."""
-        return jax.enable_x64(not self.narrow)
+        return jax.enable_x64(not self.fixes_float32)
 
-    def substituted(self, values: Mapping[str, Any]) -> sites.Run:
+    def substituted(self, values: Mapping[str, Array]) -> sites.Run:
         """The model with these sites held at these values."""
         # NumPyro hands a scan its values in the order of its steps.
-        ordered = {k: v[::-1] if self.layout[k].scan < 0 else v for k, v in values.items()}
-        return handlers.substitute(self.run, data=ordered)
+        in_step_order = {
+            name: value[::-1] if self.layout[name].scan < 0 else value
+            for name, value in values.items()
+        }
+        return handlers.substitute(self.run, data=in_step_order)
 
-    def examples(self, *roles: str) -> dict[str, Any]:
-        """The shapes of the values of the sites that have these roles."""
+    def examples(self, *roles: Role) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes and types of the sites that have these roles, for tracing a function."""
         return {
             site.name: shape_of(site.shape, int if site.role == "discrete" else float)
             for site in self.layout.having(*roles)
         }
 
-    def traced(self, build: Callable[..., T], *args: Any) -> T:
-        """`build(model, *args)`, which is made once for each precision and kind of arguments."""
+    def traced(self, build: Callable[..., Built], *args: object) -> Built:
+        """`build(model, *args)`, which is made once for each precision and pytree structure."""
         key = build, precision.is_float64(), jax.tree.structure(args)
         if key not in self._traces:  # what is already there need not wait for the lock
             with sites.model_lock:
@@ -70,122 +112,156 @@ class Model:
                     self._traces[key] = build(self, *args)
         return self._traces[key]
 
-    @property
-    def reference(self) -> Program:
-        """NumPyro's own reading of the model, given a value for every latent, discrete or not.
-
-        It gives the log density's "terms" by site and those terms' "entries", the "deterministic"
-        sites, the "observed" data, and the "parameters" that a chart could use.
-        """
-        with self.precision():
-            return self.traced(Model._trace_reference)
-
     def read_again(self) -> "Model":
         """The same function and arguments, with nothing traced yet."""
         return Model(self.function, self.given, predicting=self.predicting)
 
-    def evaluate(self, wanted: str, values: Mapping[str, np.ndarray], rules: Any = None) -> Any:
-        """One result of `reference` for each row of the values, under any rewriting `rules`."""
-        width = sum(leaf.size for leaf in jax.tree.leaves(self.reference.code.results[wanted]))
+    # The model as NumPyro itself evaluates it.
+
+    @property
+    def reference(self) -> Program:
+        """The model as a function of the value of every latent, discrete or not.
+
+        It has no reparameterisation and no enumeration, so flowlib's density is checked against it.
+        Each of its results is a dict by site:
+
+        - "terms": the site's term of the log joint density.
+        - "entries": that term, before it is summed over the site's entries.
+        - "deterministic": the value of a deterministic site.
+        - "observed": the data of an observed site.
+        - "parameters": the parameters of a latent's prior that a reparameterisation could use.
+        """
         with self.precision():
-            function = _evaluator(wanted, rules)
+            return self.traced(Model._trace_reference)
+
+    def evaluate(
+        self, wanted: Quantity, values: Mapping[str, np.ndarray], rewrite: Rewrite | None = None
+    ) -> dict[str, np.ndarray]:
+        """One result of `reference` for each row of the values, with sites in the model's order.
+
+        Args:
+            wanted: Which result.
+            values: Every latent, with one row for each evaluation.
+            rewrite: A change to make to the computation first.
+        """
+        shapes = self.reference.code.results[wanted]
+        width = sum(shape.size for shape in jax.tree.leaves(shapes))
+        with self.precision():
+            function = _evaluator(wanted, rewrite)
             found = sequential.map_rows(function, self.reference, dict(values), width=width)
-        order = [site.name for site in self.layout.sites if site.name in found]
-        return {name: found[name] for name in dict.fromkeys([*order, *found])}
+
+        # JAX has sorted the names.
+        in_order = {site.name: found[site.name] for site in self.layout.sites if site.name in found}
+        return in_order | found
 
     def log_joint(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
-        """NumPyro's own log density for each row of the values."""
-        return np.sum(list(self.evaluate("terms", values).values()), axis=0, dtype=float)
+        """NumPyro's log joint density for each row of the values."""
+        terms = self.evaluate("terms", values)
+        return np.sum(list(terms.values()), axis=0, dtype=float)
 
-    def depending_on(self, wanted: str, *roles: str) -> set[str]:
+    def depending_on(self, wanted: Quantity, *roles: Role) -> set[str]:
         """The sites for which a result of `reference` depends on a site with one of these roles."""
-        flags = {s.name: s.role in roles for s in self.layout.having("latent", "discrete")}
-        found = self.reference.dependent(wanted, flags)
-        return {name for name, depends in found.items() if any(jax.tree.leaves(depends))}
+        latents = self.layout.having("latent", "discrete")
+        has_role = {site.name: site.role in roles for site in latents}
+        depends = self.reference.dependent(wanted, has_role)
+        return {name for name, flags in depends.items() if any(jax.tree.leaves(flags))}
 
     def observations(self) -> dict[str, np.ndarray]:
         """The data of each observed site, leaving out any that are computed from latents."""
-        examples = self.examples("latent", "discrete")
-        values = {name: np.ones((1, *e.shape), e.dtype) for name, e in examples.items()}
+        arbitrary_row = {
+            name: np.ones((1, *example.shape), example.dtype)
+            for name, example in self.examples("latent", "discrete").items()
+        }
         computed = self.depending_on("observed", "latent", "discrete")
-        found = self.evaluate("observed", values)
-        return {name: data[0] for name, data in found.items() if name not in computed}
+        observed = self.evaluate("observed", arbitrary_row)
+        return {name: rows[0] for name, rows in observed.items() if name not in computed}
 
     def _trace_reference(self) -> Program:
-        return Program(self._as_numpyro, self.examples("latent", "discrete"))
+        return Program(self._reference_results, self.examples("latent", "discrete"))
 
-    def _as_numpyro(self, values: dict[str, Any]) -> dict[str, Any]:
+    def _reference_results(self, values: dict[str, Array]) -> dict[str, object]:
         with sites.model_lock, handlers.block():
             run = sites.prepared(self.substituted(values))
             entries, messages = compute_log_probs(run, (), {}, {}, sum_log_prob=False)
-        having = self.layout.having
-        deterministic: dict[str, Any] = {}
-        for message in messages.values():
-            if message["type"] == "deterministic":
-                deterministic |= sites.arrays(message)
+
+        observed = self.layout.names("observed")
+        latents = self.layout.names("latent")
         return {
+            "deterministic": sites.deterministic_values(messages),
             "terms": {name: jnp.sum(term).astype(float) for name, term in entries.items()},
             "entries": {name: jnp.asarray(term, float) for name, term in entries.items()},
-            "deterministic": deterministic,
-            "observed": {site.name: messages[site.name]["value"] for site in having("observed")},
-            "parameters": {
-                site.name: charts.parameters(messages[site.name]["fn"]) for site in having("latent")
-            },
+            "observed": {name: messages[name]["value"] for name in observed},
+            "parameters": {name: charts.parameters(messages[name]["fn"]) for name in latents},
         }
+
+    # Finding how to call the model.
+
+    def _call(self, arguments: Arguments, on_device: bool) -> object:
+        args, kwargs = arguments.for_tracing(on_device)
+        return self.function(*args, **kwargs)
 
     def _read(self, converted: list[Path]) -> None:
         """Find the sites, with these arguments converted. If that fails, nothing changes."""
-        arguments, errors = self.given.converted(converted), []
-
-        def run(on_device: bool) -> Any:
-            args, kwargs = arguments.for_tracing(on_device)
-            return self.function(*args, **kwargs)
-
-        for narrow, on_device in itertools.product((False, True), repeat=2):
+        arguments = self.given.converted(converted)
+        errors = []
+        for fixes_float32, on_device in itertools.product((False, True), repeat=2):
+            run = functools.partial(self._call, arguments, on_device)
             try:
-                with jax.enable_x64(not narrow):
-                    own = functools.partial(run, on_device)
-                    self.layout = sites.read_layout(own, predicting=self.predicting)
+                with jax.enable_x64(not fixes_float32):
+                    self.layout = sites.read_layout(run, predicting=self.predicting)
+            except ModelError as error:
+                errors.append(error)
+                continue
+
+            self.arguments = arguments
+            self.converted = converted
+            self.fixes_float32 = fixes_float32
+            self.on_device = on_device
+            return
+        raise errors[0]
+
+    def _read_with_conversions(self, original_error: ModelError) -> None:
+        """For a model that fails on its arguments as given, try it with some of them as arrays."""
+        values = self.given.values()
+        convertible = tuple(self.given.convertible())
+        all_but_tables = tuple(
+            path for path in convertible if getattr(values[path], "ndim", 1) == 1
+        )
+        one_at_a_time = [(path,) for path in convertible[:MAX_SINGLE_TRIALS]]
+        trials = dict.fromkeys([all_but_tables, convertible, *one_at_a_time])  # without repeats
+
+        errors = []
+        for paths in filter(None, trials):
+            try:
+                self._read(list(paths))
             except ModelError as error:
                 errors.append(error)
             else:
-                self.arguments, self.converted = arguments, converted
-                self.narrow, self.on_device = narrow, on_device
                 return
-        raise errors[0]
 
-    def _read_converted(self, error: ModelError) -> None:
-        """For a model that fails on its arguments as given: convert as few as will do."""
-        every = self.given.convertible()
-        values = self.given.values()
-        columns = [path for path in every if getattr(values[path], "ndim", 1) == 1]
-        attempts = [columns, every, *([path] for path in every[:MAX_RESTORED])]
-        errors = [error]
-        for attempt in dict.fromkeys(tuple(paths) for paths in attempts if paths):
-            try:
-                self._read(list(attempt))
-                break
-            except ModelError as later:
-                errors.append(later)
-        else:
-            if len(errors) > 1 and str(errors[1]) != str(error):
-                raise ModelError(
-                    f"{error} With lists and columns as arrays: {errors[1]}"
-                ) from error
-            raise error
-        for path in self.converted[:MAX_RESTORED] if len(self.converted) > 1 else ():
-            try:
+        if errors and str(errors[0]) != str(original_error):
+            raise ModelError(
+                f"{original_error} With lists and columns as arrays: {errors[0]}"
+            ) from original_error
+        raise original_error
+
+    def _undo_needless_conversions(self) -> None:
+        """Restore each converted argument that the model can use as it was given."""
+        if len(self.converted) == 1:
+            return
+        for path in self.converted[:MAX_SINGLE_TRIALS]:
+            with contextlib.suppress(ModelError):
                 self._read([other for other in self.converted if other != path])
-            except ModelError:
-                continue
 
 
 @functools.cache
-def _evaluator(wanted: str, rules: Any) -> Callable[..., Any]:
-    """One function for each result, since the function is the key of its compilation."""
+def _evaluator(wanted: Quantity, rewrite: Rewrite | None) -> BySite:
+    """The same function object for the same arguments, since it is the key of its compilation."""
 
-    def evaluate(program: Program, values: Any) -> Any:
-        run = guards.contained(lambda values: program(wanted, values))
-        return run(values) if rules is None else rules(run)(values)
+    def evaluate(program: Program, values: dict[str, Array]) -> dict[str, Array]:
+        function: BySite = guards.contained(lambda values: program(wanted, values))
+        if rewrite is not None:
+            function = rewrite(function)
+        return function(values)
 
     return evaluate

@@ -1,9 +1,8 @@
 """A model's posterior in one system of coordinates: its density, and its sites at any point."""
 
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,144 +10,184 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib.models import charts, density, discrete, guards, sequential, sites
-from flowlib.models.density import Charts
+from flowlib.models import density, discrete, guards, sequential
+from flowlib.models.charts import Chart, Circle, Conditional
+from flowlib.models.density import Charts, Evaluation
 from flowlib.models.errors import ModelError
 from flowlib.models.model import Model
 from flowlib.models.program import Program, Programs, in_use, run, shape_of
+from flowlib.models.sites import ArrayT, Layout
 from flowlib.runtime import checks, precision
+from flowlib.runtime.arrays import AnyArray
 from flowlib.targets.posterior import entry_name
+
+Value = TypeVar("Value")
 
 
 class Posterior(eqx.Module):
-    """The model is traced once in each precision, on its concrete data.
+    """A model's density, traced once in each precision on its concrete data.
 
     Evaluating it then never runs NumPyro, so it is safe in any thread.
     """
 
     model: Model = eqx.field(static=True)
+    """The model and its data."""
     programs: Programs
-    charts: dict[str, charts.Chart]
+    """`density.evaluate` in float32 and in float64, or None in one that the model fails in."""
+    charts: dict[str, Chart]
+    """The reparameterisation of each site that is not in NumPyro's usual coordinates."""
 
     @classmethod
     def of(cls, model: Model, charts: Charts) -> Self:
-        """The posterior in NumPyro's own coordinates, but for the sites that have a chart."""
+        """Trace a model's posterior under these reparameterisations."""
         checks.dimension(model.layout.dim)
         if model.layout.having("discrete"):
             with model.precision():
                 discrete.check_plates(model.run)
-        narrow = _trace(model, charts, wide=False, required=model.narrow)
-        wide = None if model.narrow else _trace(model, charts, wide=True, required=narrow is None)
-        return cls(model, (narrow, wide), dict(charts))
+
+        in_float32 = _trace(model, charts, float64=False, required=model.fixes_float32)
+        in_float64 = None
+        if not model.fixes_float32:
+            in_float64 = _trace(model, charts, float64=True, required=in_float32 is None)
+        return cls(model, (in_float32, in_float64), dict(charts))
 
     def with_charts(self, charts: Charts) -> Self:
-        """The same posterior in other coordinates. Charts of the same kinds need no new trace."""
-        kinds: Any = jax.tree.structure(dict(charts))
-        if kinds == jax.tree.structure(self.charts):
+        """The same posterior in other coordinates."""
+        # Reparameterisations of the same kinds differ only in their arrays, and need no new trace.
+        structure: object = jax.tree.structure(dict(charts))
+        if structure == jax.tree.structure(self.charts):
             return type(self)(self.model, self.programs, dict(charts))
         return self.of(self.model, charts)
 
     @property
-    def layout(self) -> sites.Layout:
+    def layout(self) -> Layout:
         """The model's sites."""
         return self.model.layout
 
     @property
     def narrow(self) -> bool:
         """Whether the model fixes float32 somewhere, and so runs in nothing else."""
-        return self.programs[1] is None
+        _, in_float64 = self.programs
+        return in_float64 is None
 
     @property
     def width(self) -> int:
-        """The numbers in one draw of every site."""
-        return _size(self.layout.having("latent", "discrete", "deterministic"))
+        """How many numbers one draw of every unobserved site holds."""
+        return self.layout.size("latent", "discrete", "deterministic")
 
     @property
     def coordinate_names(self) -> list[str]:
-        """A label for each coordinate. "_raw" marks those that are measured from their parents."""
-        raw = {name for name, own in self.charts.items() if isinstance(own, charts.Conditional)}
-        return [
-            entry_name(site.name + "_raw" * (site.name in raw), index)
-            for site in self.layout.having("latent")
-            for index in np.ndindex(site.free_shape)
-        ]
+        """A name for each coordinate. "_raw" marks those of a partially non-centred site."""
+        names = []
+        for site in self.layout.having("latent"):
+            is_noncentred = isinstance(self.charts.get(site.name), Conditional)
+            stem = f"{site.name}_raw" if is_noncentred else site.name
+            names += [entry_name(stem, index) for index in np.ndindex(site.free_shape)]
+        return names
 
     @property
     def undrawable(self) -> np.ndarray:
         """Which coordinates have no prior that can be drawn from."""
-        found, positions = np.zeros(self.layout.dim, bool), self.layout.positions()
+        positions = self.layout.positions()
+        is_undrawable = np.zeros(self.layout.dim, bool)
         for name in density.undrawable(self.model):
-            found[positions[name]] = True
-        return found
+            is_undrawable[positions[name]] = True
+        return is_undrawable
 
     def circles(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each coordinate, its period or else 0, and the centre of its window."""
-        periods, centres = np.zeros((2, self.layout.dim))
+        """Each coordinate's period, or 0 if it is no angle, and the centre of its window."""
+        periods = np.zeros(self.layout.dim)
+        centres = np.zeros(self.layout.dim)
         for name, chart in self.charts.items():
-            if isinstance(chart, charts.Circle):
+            if isinstance(chart, Circle):
                 positions = self.layout.positions()[name]
-                periods[positions], centres[positions] = chart.period * chart.entries, chart.centre
+                periods[positions] = chart.period * chart.entries
+                centres[positions] = chart.centre
         return periods, centres
 
-    def constrain(self, x: Any) -> dict[str, Any]:
+    def without_pointwise(self) -> list[str]:
+        """The observed sites that have no pointwise log-likelihood."""
+        pointwise = in_use(self.programs).code.results["pointwise"]
+        assert isinstance(pointwise, dict)
+        return [name for name in self.layout.names("observed") if name not in pointwise]
+
+    def in_order(self, values: Mapping[str, Value]) -> dict[str, Value]:
+        """These sites in the order in which the model reaches them."""
+        return {site.name: values[site.name] for site in self.layout.sites if site.name in values}
+
+    # From points to sites.
+
+    def at(self, wanted: tuple[str, ...], x: ArrayT) -> Evaluation[ArrayT]:
+        """These entries of an `Evaluation`, at points shaped (..., dim).
+
+        Each choice of entries is compiled separately. Outside a JAX trace they are NumPy arrays.
+        """
+        results = in_use(self.programs).code.results
+        shapes = jax.tree.leaves([results[name] for name in wanted])
+        width = sum(shape.size for shape in shapes)
+        # Only `to_arviz` asks for the pointwise log-likelihood.
+        remedy = "Pass log_likelihood=False." if "pointwise" in wanted else "Pass fewer points."
+        checks.output(x.size // self.layout.dim, width, remedy)
+
+        shared = self.programs, self.charts
+        return sequential.map_points(_evaluator(wanted), shared, x, width=width)
+
+    def sites_at(self, x: ArrayT) -> Evaluation[ArrayT]:
+        """Every entry that needs no likelihood, so that one compilation serves most callers."""
+        return self.at(("latents", "deterministic", "log_det", "rounded"), x)
+
+    def latents_at(self, x: ArrayT) -> Evaluation[ArrayT]:
+        """At least the "latents" and "log_det", at points that may be far from the posterior.
+
+        A deterministic site can call a solver, which at such points may run for very long. So a
+        model with loops gets a separate compilation that leaves those sites out.
+        """
+        has_loops = "while" in in_use(self.programs).code.primitives
+        return self.at(("latents", "log_det"), x) if has_loops else self.sites_at(x)
+
+    def constrain(self, x: AnyArray) -> Mapping[str, AnyArray]:
         """The latent sites at points shaped (..., dim), and the deterministic ones they decide."""
         found = self.sites_at(x)
         return self.in_order(found["latents"] | found["deterministic"])
 
-    def sites_at(self, x: Any) -> dict[str, Any]:
-        """All that `density.evaluate` gives without the likelihood, from one compilation."""
-        return self.at(("latents", "deterministic", "log_det", "rounded"), x)
+    # From sites to points.
 
-    def latents_at(self, x: Any) -> dict[str, Any]:
-        """The "latents" and "log_det", at points where a solver might run away."""
-        has_loops = "while" in in_use(self.programs).code.primitives
-        return self.at(("latents", "log_det"), x) if has_loops else self.sites_at(x)
-
-    def without_pointwise(self) -> list[str]:
-        """The observed sites that have no pointwise log-likelihood."""
-        have = in_use(self.programs).code.results["pointwise"]
-        return [site.name for site in self.layout.having("observed") if site.name not in have]
-
-    def at(self, wanted: tuple[str, ...], x: Any) -> dict[str, Any]:
-        """These results of `density.evaluate`, at points shaped (..., dim)."""
-        results = in_use(self.programs).code.results
-        width = sum(leaf.size for name in wanted for leaf in jax.tree.leaves(results[name]))
-        remedy = "Pass fewer points; for to_arviz, pass log_likelihood=False."
-        checks.output(x.size // self.layout.dim, width, remedy)
-        shared = self.programs, self.charts
-        return sequential.map_points(_reader(wanted), shared, x, width=width)
-
-    def unconstrain(self, values: Mapping[str, Any]) -> Any:
+    def unconstrain(self, values: Mapping[str, object]) -> AnyArray:
         """The points at which the latents have these values."""
-        latents = self.layout.having("latent")
-        values = checks.sites(values, [site.name for site in latents])
-        first = values[latents[0].name]
-        batch = first.shape[: max(first.ndim - len(latents[0].shape), 0)]
-        for site in latents:
-            if values[site.name].shape != batch + site.shape:
-                raise ValueError(
-                    f"sites[{site.name!r}] must have shape {batch + site.shape}; "
-                    f"got {values[site.name].shape}."
-                )
+        arrays = checks.sites(values, self.layout.names("latent"))
+        self._check_shapes(arrays)
+
         with jax.enable_x64(precision.is_float64() and not self.narrow):
-            program = self.model.traced(_unconstrainer, self.charts)
-            packed = self.layout.pack(values)
-            x = sequential.map_points(_unconstrained, (program, self.charts), packed)
+            program = self.model.traced(_trace_unconstrain, self.charts)
+            packed = self.layout.pack(arrays)
+            x = sequential.map_points(_unconstrain, (program, self.charts), packed)
+
         if not checks.is_traced(x) and np.isnan(x).any():
-            name = self.coordinate_names[np.argwhere(np.isnan(x))[0, -1]]
+            *_, coordinate = np.argwhere(np.isnan(x))[0]
+            name = self.coordinate_names[coordinate]
             raise ValueError(f"sites gives {name} a value outside its support.")
         return x
+
+    def _check_shapes(self, values: Mapping[str, AnyArray]) -> None:
+        """Refuse values unless each has its site's shape, after the same leading axes."""
+        latents = self.layout.having("latent")
+        first = values[latents[0].name]
+        num_batch_axes = max(first.ndim - len(latents[0].shape), 0)
+        for site in latents:
+            expected = first.shape[:num_batch_axes] + site.shape
+            if values[site.name].shape != expected:
+                raise ValueError(
+                    f"sites[{site.name!r}] must have shape {expected}; "
+                    f"got {values[site.name].shape}."
+                )
 
     def draw_prior(self, rng: np.random.Generator, filler: np.ndarray) -> np.ndarray:
         """A prior draw for each row of `filler`, which supplies the `undrawable` coordinates."""
         with self.model.precision():
-            shared = self.model.traced(_prior_sampler, self.charts), self.charts
+            program = self.model.traced(_trace_draw_prior, self.charts)
             rows = checks.seeds(rng, len(filler)), filler
-            return np.asarray(sequential.map_rows(_prior_draw, shared, rows), float)
-
-    def in_order(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """These sites in the order in which the model reaches them."""
-        return {site.name: values[site.name] for site in self.layout.sites if site.name in values}
+            draws = sequential.map_rows(_draw_prior, (program, self.charts), rows)
+        return np.asarray(draws, float)
 
 
 def log_density(x: Array, programs: Programs, charts: Charts) -> Array:
@@ -162,8 +201,9 @@ def tempered(x: Array, programs: Programs, charts: Charts, beta: Array) -> Array
     return beta * found["total"] + (1 - beta) * found["prior"]
 
 
-def _trace(model: Model, charts: Charts, *, wide: bool, required: bool) -> Program | None:
-    with jax.enable_x64(wide):
+def _trace(model: Model, charts: Charts, *, float64: bool, required: bool) -> Program | None:
+    """`density.evaluate` in one precision. If that fails and is not `required`, None."""
+    with jax.enable_x64(float64):
         try:
             point = shape_of([model.layout.dim])
             return Program(functools.partial(density.evaluate, model), point, dict(charts))
@@ -172,42 +212,45 @@ def _trace(model: Model, charts: Charts, *, wide: bool, required: bool) -> Progr
                 return None
             if isinstance(error, ModelError):
                 raise
-            summing = "with its discrete latents summed out"
-            where = summing if model.layout.having("discrete") else "on its arguments"
+            where = "on its arguments"
+            if model.layout.having("discrete"):
+                where = "with its discrete latents summed out"
             raise ModelError(checks.explain("The model", error, where)) from error
 
 
+# `sequential` compiles once for each function object, so these are not closures in the methods.
+
+
 @functools.cache
-def _reader(wanted: tuple[str, ...]) -> Callable[..., Any]:
-    """One function for each choice, since the function is the key of its compilation."""
+def _evaluator(wanted: tuple[str, ...]) -> Callable[..., Evaluation]:
+    def evaluate(shared: tuple[Programs, Charts], x: Array) -> Evaluation[Array]:
+        programs, charts = shared
+        return guards.contained(lambda x: run(programs, wanted, x, charts))(x)
 
-    def read(shared: tuple[Programs, Charts], x: Array) -> Any:
-        return guards.contained(lambda x: run(shared[0], wanted, x, shared[1]))(x)
-
-    return read
+    return evaluate
 
 
-def _unconstrainer(model: Model, charts: Charts) -> Program:
-    def point(packed: Array, charts: Charts) -> dict[str, Any]:
+def _trace_unconstrain(model: Model, charts: Charts) -> Program:
+    def point(packed: Array, charts: Charts) -> dict[str, Array]:
         return density.unconstrain(model, model.layout.unpack(packed), charts)
 
-    return Program(point, shape_of([_size(model.layout.having("latent"))]), dict(charts))
+    return Program(point, shape_of([model.layout.size("latent")]), dict(charts))
 
 
-def _unconstrained(shared: tuple[Program, Charts], packed: Array) -> Array:
-    return guards.contained(lambda packed: shared[0]("x", packed, shared[1]))(packed)
+def _unconstrain(shared: tuple[Program, Charts], packed: Array) -> Array:
+    program, charts = shared
+    return guards.contained(lambda packed: program("x", packed, charts))(packed)
 
 
-def _prior_sampler(model: Model, charts: Charts) -> Program:
-    def draw(seed: Array, filler: Array, charts: Charts) -> dict[str, Any]:
+def _trace_draw_prior(model: Model, charts: Charts) -> Program:
+    def draw(seed: Array, filler: Array, charts: Charts) -> dict[str, Array]:
         return density.draw_prior(model, checks.key(seed), filler, charts)
 
-    return Program(draw, shape_of([2], jnp.uint32), shape_of([model.layout.dim]), dict(charts))
+    seed = shape_of([2], jnp.uint32)
+    filler = shape_of([model.layout.dim])
+    return Program(draw, seed, filler, dict(charts))
 
 
-def _prior_draw(shared: tuple[Program, Charts], row: tuple[Array, Array]) -> Array:
-    return guards.contained(lambda *row: shared[0]("x", *row, shared[1]))(*row)
-
-
-def _size(found: Sequence[sites.Site]) -> int:
-    return sum(math.prod(site.shape) for site in found)
+def _draw_prior(shared: tuple[Program, Charts], row: tuple[Array, Array]) -> Array:
+    program, charts = shared
+    return guards.contained(lambda seed, filler: program("x", seed, filler, charts))(*row)

@@ -1,4 +1,4 @@
-"""Draws of what a model expects before it has seen any data."""
+"""Prior predictive draws: what a model expects before it has seen any data."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -40,11 +40,12 @@ def prior_predictive(
     """
     rng = checks.generator(key)
     if not isinstance(model, Target):
-        read = Model(model, Arguments.of(model_args, model_kwargs), predicting=True)
-    elif (posterior := posterior_of(model)) is None:
+        with_data = Model(model, Arguments.of(model_args, model_kwargs), predicting=True)
+        return prediction.from_prior(rng, with_data, num_samples)
+
+    posterior = posterior_of(model)
+    if posterior is None:
         raise TypeError("prior_predictive needs a NumPyro model, and a plain Target has no prior.")
-    else:
-        check_no_arguments(model_args, model_kwargs)
-        mistakes.check_unchanged(posterior)
-        read = posterior.model
-    return prediction.from_prior(rng, read, num_samples)
+    check_no_arguments(model_args, model_kwargs)
+    mistakes.check_unchanged(posterior)
+    return prediction.from_prior(rng, posterior.model, num_samples)
