@@ -29,19 +29,16 @@ def save(path: str | os.PathLike[str], flow: "Part | Result | SequentialFit | Si
             sequential fit, with all of its simulations; or simulations alone.
     """
     if isinstance(flow, Result):
-        tree = stored.to_tree(flow) | {"signature": flow.without_target().signature}
-        return files.save_tree(path, tree, "result")
-    if not isinstance(flow, Part):
-        return _save_simulations(path, flow)
-    if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(flow) if eqx.is_array(leaf)):
-        raise ValueError("flow holds NaN, so it could not be loaded. Fit it again.")
-    _check_runs(flow)
-    files.save_tree(path, flow, "flow")
+        _save_result(path, flow)
+    elif isinstance(flow, Part):
+        _save_flow(path, flow)
+    else:
+        _save_simulations(path, flow)
 
 
 def load(
     path: str | os.PathLike[str],
-    embedding: Any = None,
+    embedding: object = None,
     *,
     field: Module | None = None,
     target: Target | None = None,
@@ -58,32 +55,47 @@ def load(
         target: The model of a result, which it needs to `extend` or `predict`. Another model, or
             other data, is refused.
     """
-    from flowlib.simulation import runs  # which also defines the classes of a conditional flow
-
-    contents = files.load_tree(path, tuple(files.LABELS), format_2.CLASSES)
-    if contents.label == "tree" and (simulations := runs.in_format_2(contents.tree)):
-        contents = files.Contents("simulations", simulations._asdict(), contents.format)
-    kind = files.LABELS[contents.label]
-    if contents.label == "tree":
+    label, tree, version = _read(path)
+    kind = files.LABELS[label]
+    if label == "tree":
         raise files.FileFormatError(f"{path} is {kind}, not a saved flow or result.")
-    if target is not None and contents.label != "result":
+    if target is not None and label != "result":
         raise ValueError(f"{path} is {kind}, not a result. Leave target out.")
-    if contents.label in ("flow", "result"):
-        contents = contents._replace(tree=_with_field(path, contents.tree, field))
-    with files.damage_reported(path, contents.label):
-        found = _from_contents(contents)
-    if embedding is not None or getattr(found, "needs_embedding", False):
-        if not hasattr(found, "with_embedding"):
+
+    if label in ("flow", "result"):
+        tree = _with_field(path, tree, field)
+    with files.damage_reported(path, label):
+        loaded = _from_tree(label, tree, version)
+
+    if embedding is not None or getattr(loaded, "needs_embedding", False):
+        if not hasattr(loaded, "with_embedding"):
             raise ValueError(
                 f"{path} is {kind} with no context. Leave embedding out; for a result, pass its "
                 "model as target=."
             )
-        return found.with_embedding(embedding)
-    return found if target is None else found.with_target(target)
+        return loaded.with_embedding(embedding)
+    return loaded if target is None else loaded.with_target(target)
+
+
+def _save_result(path: str | os.PathLike[str], result: Result) -> None:
+    tree = stored.to_tree(result)
+    # The signature stands in for the model: by it, `load` knows the right one from any other.
+    signature = result.without_target().signature
+    files.save_tree(path, tree | {"signature": signature}, "result")
+
+
+def _save_flow(path: str | os.PathLike[str], flow: Part) -> None:
+    """Makes the checks that `load` will, so that a fault shows while the flow is still at hand."""
+    arrays = filter(eqx.is_array, jax.tree.leaves(flow))
+    if any(np.isnan(array).any() for array in arrays):
+        raise ValueError("flow holds NaN, so it could not be loaded. Fit it again.")
+    _check_shapes(flow)
+    files.save_tree(path, flow, "flow")
 
 
 def _save_simulations(path: str | os.PathLike[str], given: object) -> None:
-    from flowlib.simulation import SequentialFit, Simulations  # which no flow or result needs
+    # Imported late, since saving a flow or a result does not need this package.
+    from flowlib.simulation import SequentialFit, Simulations
 
     if isinstance(given, SequentialFit):
         files.save_tree(path, given.to_tree(), "sequential")
@@ -96,7 +108,20 @@ def _save_simulations(path: str | os.PathLike[str], given: object) -> None:
         )
 
 
-def _with_field(path: str | os.PathLike[str], tree: Any, module: Module | None) -> Any:
+def _read(path: str | os.PathLike[str]) -> files.Contents:
+    # This import also defines the classes of a conditional flow, which the file may name.
+    from flowlib.simulation import runs
+
+    contents = files.load_tree(path, tuple(files.LABELS), format_2.CLASSES)
+    if contents.label == "tree":
+        # In format 2, a checkpoint of `fit_sequential` has the same label as any other.
+        simulations = runs.in_format_2(contents.tree)
+        if simulations:
+            return files.Contents("simulations", simulations._asdict(), contents.format)
+    return contents
+
+
+def _with_field(path: str | os.PathLike[str], tree: object, module: Module | None) -> object:
     """A file's flow or result, with the code of any field that is a module of the user's own."""
     flow = tree.get("flow") if isinstance(tree, dict) else tree
     if not parts_of(flow, ModuleField):
@@ -108,30 +133,33 @@ def _with_field(path: str | os.PathLike[str], tree: Any, module: Module | None) 
             f"The flow in {path} has a module of your own as its field, whose code a file cannot "
             "hold. Pass that module: flowlib.load(path, field=module)."
         )
-    whole = jax.tree.map(
+
+    flow = jax.tree.map(
         lambda node: node.with_code(module) if isinstance(node, ModuleField) else node,
         flow,
         is_leaf=lambda node: isinstance(node, ModuleField),
     )
-    return tree | {"flow": whole} if isinstance(tree, dict) else whole
+    return tree | {"flow": flow} if isinstance(tree, dict) else flow
 
 
-def _from_contents(contents: files.Contents) -> Any:
+def _from_tree(label: str, tree: Any, version: int) -> Any:
+    """The object that a file's tree stands for."""
     from flowlib.simulation import SequentialFit, Simulations
 
-    label, tree, version = contents
     if label == "result":
-        return stored.from_tree(format_2.to_format_3(tree) if version == 2 else tree)
+        if version == 2:
+            tree = format_2.to_format_3(tree)
+        return stored.from_tree(tree)
     if label == "simulations":
         return Simulations(tree["theta"], tree["x"])
     if label == "sequential":
-        _check_runs(tree["flow"])
+        _check_shapes(tree["flow"])
         return SequentialFit.from_tree(tree)
-    _check_runs(tree)
+    _check_shapes(tree)
     return tree
 
 
-def _check_runs(flow: Any) -> None:
+def _check_shapes(flow: object) -> None:
     """Trace the flow on shapes alone, which finds any mismatch and allocates nothing."""
     if not isinstance(flow, Part):
         raise ValueError("its description is not of a flow")

@@ -17,14 +17,16 @@ from flowlib.runtime import checks
 from flowlib.targets.base import Target, check_target
 from flowlib.targets.examples import FILLED
 
-FOUND = 0.25  # of its exact share of the draws, that a cell or a mode needs to count as found
+FOUND = 0.25  # a cell or a mode counts as found once it has this fraction of its exact share
 
 
 class Estimate(NamedTuple):
-    """A Monte Carlo estimate and its standard error."""
+    """A Monte Carlo estimate."""
 
     value: float
+    """The estimate itself."""
     error: float
+    """Its standard error."""
 
 
 class BoardScore(NamedTuple):
@@ -35,6 +37,7 @@ class BoardScore(NamedTuple):
     mass_error: float
     """Its standard error, which allows for autocorrelation if the draws came in chains."""
     exact_mass: float
+    """The target's own mass on filled cells, which is under 1 if their edges are soft."""
     cells_found: int
     """How many of the 8 filled cells hold at least a quarter of their exact share."""
     total_variation: float
@@ -42,97 +45,171 @@ class BoardScore(NamedTuple):
 
 
 def board(x: ArrayLike, sharpness: float | None, *, bins: int = 4) -> BoardScore:
-    """Score draws shaped (n, 2) or (chain, draw, 2) against `targets.checkerboard(sharpness)`.
+    """Score draws against `targets.checkerboard(sharpness)`.
 
-    Total variation is over a grid of `bins` × `bins` squares, by default the cells.
+    Args:
+        x: Draws shaped (n, 2), or (chain, draw, 2) if they come from Markov chains.
+        sharpness: That of the board, or None for hard edges.
+        bins: Total variation is over a grid of `bins` × `bins` squares, by default the cells.
     """
     points = _points(x, 2)
-    inside = (np.abs(points) < 2).all(-1)
-    hits = inside & (np.floor(np.where(inside[..., None], points, 0)).sum(-1) % 2 == 0)
-    chained = hits.ndim == 2 and hits.shape[1] >= 8 and hits.any() and not hits.all()
-    size = mean_ess(hits) if chained else hits.size
+    is_inside = (np.abs(points) < 2).all(-1)
+    corners = np.floor(np.where(is_inside[..., None], points, 0))
+    hits = is_inside & (corners.sum(-1) % 2 == 0)
+
+    # Autocorrelation can be estimated only from chains of some length, and that vary.
+    are_chains = hits.ndim == 2 and hits.shape[1] >= 8
+    do_vary = hits.any() and not hits.all()
+    sample_size = mean_ess(hits) if are_chains and do_vary else hits.size
+
     gaps = cell_shares(points, bins=bins) - cell_masses(sharpness, bins=bins)
+    gap_outside = abs(gaps.sum())  # since the shares and the masses both add up to 1
+
+    shares = cell_shares(points)[FILLED]
+    masses = cell_masses(sharpness)[FILLED]
     return BoardScore(
-        float(hits.mean()),
-        float(hits.std() / np.sqrt(size)),
-        float(cell_masses(sharpness)[FILLED].sum()),
-        int((cell_shares(points)[FILLED] >= FOUND * cell_masses(sharpness)[FILLED]).sum()),
-        float(np.abs(gaps).sum() + abs(gaps.sum())) / 2,
+        mass=float(hits.mean()),
+        mass_error=float(hits.std() / np.sqrt(sample_size)),
+        exact_mass=float(masses.sum()),
+        cells_found=int((shares >= FOUND * masses).sum()),
+        total_variation=float(np.abs(gaps).sum() + gap_outside) / 2,
     )
 
 
 def cell_shares(x: ArrayLike, *, bins: int = 4) -> np.ndarray:
-    """The share of the draws in each square of a grid on [−2, 2]², indexed by x₁ and then x₂."""
-    points, edges = _points(x, 2).reshape(-1, 2), _edges(bins)
-    kept = points[(np.abs(points) < 2).all(1)]
-    return np.histogram2d(kept[:, 0], kept[:, 1], (edges, edges))[0] / len(points)
+    """The share of the draws in each square of a grid on [−2, 2]², indexed by x₁ and then x₂.
+
+    Args:
+        x: Draws shaped (n, 2) or (chain, draw, 2).
+        bins: The number of squares along each side.
+    """
+    points = _pooled(x, 2)
+    edges = _edges(bins)
+    inside = points[(np.abs(points) < 2).all(1)]
+    counts, _, _ = np.histogram2d(inside[:, 0], inside[:, 1], (edges, edges))
+    return counts / len(points)
 
 
 def cell_masses(sharpness: float | None, *, bins: int = 4) -> np.ndarray:
-    """The board's exact mass in each square of the same grid."""
+    """The board's exact mass in each square of the grid of `cell_shares`.
+
+    Args:
+        sharpness: That of the board, or None for hard edges.
+        bins: The number of squares along each side.
+    """
+    # Within a cell the two coordinates are independent. Each is a unit uniform, plus logistic noise
+    # if the board is soft. `cdf` is its distribution function, shaped (edge of the grid, cell).
     offsets = _edges(bins)[:, None] - np.arange(-2, 2)
     if sharpness is None:
-        below = offsets.clip(0, 1)
-    else:  # the distribution function of a unit uniform plus logistic noise
+        cdf = offsets.clip(0, 1)
+    else:
         s = checks.number("sharpness", sharpness)
-        below = (np.logaddexp(0, s * offsets) - np.logaddexp(0, s * (offsets - 1))) / s
-    along = np.diff(below, axis=0)
-    return along @ FILLED @ along.T / 8
+        cdf = (np.logaddexp(0, s * offsets) - np.logaddexp(0, s * (offsets - 1))) / s
+
+    marginals = np.diff(cdf, axis=0)
+    return marginals @ FILLED @ marginals.T / 8
 
 
 def keeps_both_modes(x: ArrayLike) -> bool:
-    """Whether each half-plane of the crescent, left and right, has a quarter of the draws."""
-    points = _points(x, 2).reshape(-1, 2)
-    first = np.where(np.isfinite(points).all(1), points[:, 0], 0)
-    return bool(min((first < 0).mean(), (first > 0).mean()) >= 0.25)
+    """Whether each half-plane of the crescent, left and right, has a quarter of the draws.
+
+    Args:
+        x: Draws shaped (n, 2) or (chain, draw, 2).
+    """
+    points = _pooled(x, 2)
+    is_finite = np.isfinite(points).all(1)
+    left = np.mean(is_finite & (points[:, 0] < 0))
+    right = np.mean(is_finite & (points[:, 0] > 0))
+    return bool(min(left, right) >= 0.25)
 
 
 def mode_shares(x: ArrayLike, means: ArrayLike) -> np.ndarray:
-    """The share of the draws that is nearest to each row of `means`."""
+    """The share of the draws that is nearest to each mode.
+
+    Args:
+        x: Draws shaped (n, dim) or (chain, draw, dim).
+        means: The centres of the modes, shaped (mode, dim).
+    """
     centres = checks.samples("means", means, least=1)
-    points = _points(x, centres.shape[1]).reshape(-1, centres.shape[1])
-    kept = points[np.isfinite(points).all(1)]
-    nearest = np.argmin((centres**2).sum(1) - 2 * kept @ centres.T, axis=1)
-    return np.bincount(nearest, minlength=len(centres)) / len(points)
+    num_modes, dim = centres.shape
+    points = _pooled(x, dim)
+    finite = points[np.isfinite(points).all(1)]
+
+    # |x − c|² without its term |x|², which is the same for every centre c.
+    distances = (centres**2).sum(1) - 2 * finite @ centres.T
+    return np.bincount(distances.argmin(axis=1), minlength=num_modes) / len(points)
 
 
 def draws_per_gradient(result: Result) -> float:
-    """The effective draws of a sampler's worst entry, for each gradient after its warm-up."""
-    return float(np.nan_to_num(result.min_ess)) / max(int(result.stats["n_steps"].sum()), 1)
+    """The effective draws of a sampler's worst entry, for each gradient after its warm-up.
+
+    Args:
+        result: What a sampler returned.
+    """
+    ess = float(np.nan_to_num(result.min_ess))
+    num_gradients = int(result.stats["n_steps"].sum())
+    return ess / max(num_gradients, 1)
 
 
 def chance_of_gap(first: ArrayLike, second: ArrayLike) -> float:
-    """Fisher's two-sided p-value that two sets of yes-or-no outcomes have the same rate."""
+    """Fisher's two-sided p-value that two sets of yes-or-no outcomes have the same rate.
+
+    Args:
+        first: The outcomes of one set, as booleans or as ones and zeros.
+        second: Those of the other, which may be of another size.
+    """
     from scipy.stats import fisher_exact  # slow to import
 
     groups = [checks.finite("first", first) > 0, checks.finite("second", second) > 0]
     if not all(group.size for group in groups):
         raise ValueError("first and second must each hold at least one outcome.")
-    return float(fisher_exact([[group.sum(), (~group).sum()] for group in groups]).pvalue)
+    table = [[group.sum(), (~group).sum()] for group in groups]
+    return float(fisher_exact(table).pvalue)
 
 
 def kl_divergence(key: Array, target: Target, flow: Flow, *, n: int = 8192) -> Estimate:
-    """KL(flow ‖ target) itself, and not a bound: the target's normaliser must be known."""
-    if (log_normalizer := check_target(target).log_normalizer) is None:
+    """KL(flow ‖ target) itself, and not a bound.
+
+    Args:
+        key: A JAX key.
+        target: A density whose `log_normalizer` is known.
+        flow: A flow of the same dimension.
+        n: The number of the flow's draws to average over.
+    """
+    log_normalizer = check_target(target).log_normalizer
+    if log_normalizer is None:
         raise ValueError("target has no log_normalizer, so only its ELBO is known. Give one.")
-    gap, _ = negative_elbo(key, target, flow, n=n)
-    return Estimate(gap.value + float(log_normalizer), gap.error)
+    loss, _ = negative_elbo(key, target, flow, n=n)
+    return Estimate(loss.value + float(log_normalizer), loss.error)
 
 
 def negative_elbo(
     key: Array, target: Target, flow: Flow, *, n: int = 8192
 ) -> tuple[Estimate, np.ndarray]:
-    """KL(flow ‖ target) − log Z, and the flow's n draws. It is inf if any draw is impossible."""
+    """KL(flow ‖ target) − log Z, and the flow's draws. It is inf if any draw is impossible.
+
+    Args:
+        key: A JAX key.
+        target: A density, whose normaliser Z need not be known.
+        flow: A flow of the same dimension.
+        n: The number of the flow's draws to average over.
+    """
     dim = check_flow(flow, check_target(target).dim).dim
-    shape = checks.draws("n", n, dim, least=2), dim
-    z = checks.generator(key).standard_normal(shape, np.float32)
+    num_draws = checks.draws("n", n, dim, least=2)
+    z = checks.generator(key).standard_normal((num_draws, dim), np.float32)
     x, log_det = jax.device_get(flow.forward_and_log_det(z))
-    if np.isfinite(x).all():
-        log_density = in_own_precision(flow, x, lambda: target.log_density(x))
-        gaps = normal_log_prob(z) - log_det - np.asarray(log_density)
-        if np.isfinite(gaps).all():
-            return Estimate(float(gaps.mean(dtype=float)), float(gaps.std(ddof=1) / np.sqrt(n))), x
-    return Estimate(np.inf, np.inf), x
+    if not np.isfinite(x).all():
+        return Estimate(np.inf, np.inf), x
+
+    log_q = normal_log_prob(z) - log_det
+    log_p = in_own_precision(flow, x, lambda: target.log_density(x))
+    log_ratios = log_q - np.asarray(log_p)
+    if not np.isfinite(log_ratios).all():
+        return Estimate(np.inf, np.inf), x
+
+    mean = log_ratios.mean(dtype=float)
+    error = log_ratios.std(ddof=1) / np.sqrt(n)
+    return Estimate(float(mean), float(error)), x
 
 
 def _points(x: ArrayLike, dim: int) -> np.ndarray:
@@ -142,6 +219,11 @@ def _points(x: ArrayLike, dim: int) -> np.ndarray:
             f"x must hold draws shaped (n, {dim}) or (chain, draw, {dim}); got {points.shape}."
         )
     return points
+
+
+def _pooled(x: ArrayLike, dim: int) -> np.ndarray:
+    """The draws of all the chains together, shaped (n, dim)."""
+    return _points(x, dim).reshape(-1, dim)
 
 
 def _edges(bins: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from flowlib.runtime import checks
 from flowlib.sampling.hamiltonian import neutra, nuts
 from flowlib.targets.base import Target
 
-UNTIMED = 100  # draws a chain that are taken before the clock starts
+UNTIMED = 100  # draws of each chain that are taken before the clock starts
 
 
 class Trial(NamedTuple):
@@ -22,9 +22,13 @@ class Trial(NamedTuple):
     x: np.ndarray
     """Shaped (chain, draw, dim)."""
     ess: float
+    """The least effective sample size of any coordinate."""
     r_hat: float
+    """The greatest R-hat of any coordinate."""
     divergences: int
+    """How many trajectories diverged."""
     problems: list[Problem]
+    """What the sampler's own diagnostics found."""
     per_gradient: float
     """Effective draws for each gradient."""
     per_second: float
@@ -33,45 +37,57 @@ class Trial(NamedTuple):
 
 def trial(
     key: Array,
-    target: Target | Callable[..., Any],
+    target: Target | Callable[..., object],
     flow: Flow | None = None,
     *,
-    model_args: Sequence[Any] = (),
+    model_args: Sequence[object] = (),
     num_samples: int = 1000,
     jumps: bool = False,
     progress_bar: bool = True,
     **options: Any,
 ) -> Trial:
-    """Run `nuts`, or with a flow `neutra`, on a target or on a NumPyro model with a site "x".
+    """Run `nuts`, or with a flow `neutra`, and measure how efficient it is.
 
-    NeuTra is run as published, unless `jumps` adds proposals from the base. With no flow they come
-    from a standard normal, for a model that is written in the base. `options` go to the sampler.
-    The first 100 draws compile everything, and the rest are timed.
+    Args:
+        key: A JAX key.
+        target: A target, or a NumPyro model with a site "x".
+        flow: The flow to sample through.
+        model_args: The model's arguments.
+        num_samples: The draws of each chain. The first 100 compile everything, and the rest are
+            timed.
+        jumps: Whether to add independence proposals from the flow's base to NeuTra as it was
+            published. With no flow they come from a standard normal, which suits a model that is
+            already written in the base.
+        progress_bar: Whether to show one.
+        **options: Passed on to the sampler.
     """
     rng = checks.generator(key)
-    rest = checks.count("num_samples", num_samples, least=UNTIMED + 1) - UNTIMED
-    seen = target if isinstance(target, Target) else Target.from_numpyro(target, model_args)
-    options |= {"num_samples": UNTIMED, "progress_bar": progress_bar}
-    first = checks.new_key(rng)
+    num_timed = checks.count("num_samples", num_samples, least=UNTIMED + 1) - UNTIMED
+    if not isinstance(target, Target):
+        target = Target.from_numpyro(target, model_args)
     if flow is None and jumps:
-        flow = Affine(np.zeros(seen.dim), 1.0)
-    result = (
-        nuts(first, seen, **options)
-        if flow is None
-        else neutra(first, seen, flow, jumps=jumps, **options)
-    )
+        flow = Affine(np.zeros(target.dim), 1.0)
+
+    options |= {"num_samples": UNTIMED, "progress_bar": progress_bar}
+    if flow is None:
+        result = nuts(checks.new_key(rng), target, **options)
+    else:
+        result = neutra(checks.new_key(rng), target, flow, jumps=jumps, **options)
     if "x" not in result.samples:
         raise ValueError(f'The model has no site "x" to score; it has {list(result.samples)}.')
+
     start = time.perf_counter()
-    result = result.extend(checks.new_key(rng), rest, progress_bar=progress_bar)
-    seconds = (time.perf_counter() - start) * num_samples / rest
+    result = result.extend(checks.new_key(rng), num_timed, progress_bar=progress_bar)
+    # The effective sample size is of all the draws, so the time is scaled up to all of them.
+    seconds = (time.perf_counter() - start) * num_samples / num_timed
+
     ess = float(np.nan_to_num(result.ess["x"]).min())
     return Trial(
-        result.samples["x"],
-        ess,
-        float(result.r_hat["x"].max()),
-        result.num_divergences,
-        result.problems,
-        ess / int(result.stats["n_steps"].sum()),
-        ess / seconds,
+        x=result.samples["x"],
+        ess=ess,
+        r_hat=float(result.r_hat["x"].max()),
+        divergences=result.num_divergences,
+        problems=result.problems,
+        per_gradient=ess / int(result.stats["n_steps"].sum()),
+        per_second=ess / seconds,
     )

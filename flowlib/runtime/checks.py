@@ -1,4 +1,8 @@
-"""Argument checks: every public call turns what it was given into arrays and numbers here."""
+"""Argument checks: every public call turns what it was given into arrays and numbers here.
+
+A check takes the argument's `name`, as the user knows it, and the `value` that was given. It
+returns the value in the form that the library works with, or raises an error that names it.
+"""
 
 import contextlib
 import decimal
@@ -12,18 +16,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+# Limits that turn a mistyped size into an error, before it exhausts the memory or runs for days.
 MAX_DIM = 10_000
 MAX_VALUES = 500_000_000  # numbers in one array of draws: 4 GB in float64
 MAX_STEPS = 100_000_000
-LEGACY_KEYS = {(2,): "threefry2x32", (4,): "rbg"}  # a bare array's shape tells its generator
+
+# A legacy key, as from `jax.random.PRNGKey`, is a bare array. Only its shape tells its generator.
+LEGACY_KEYS = {(2,): "threefry2x32", (4,): "rbg"}
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: object) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`, and so has no value."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def key(value: Any) -> Array:
+def key(value: object) -> Array:
     """One typed JAX key, from a typed or a legacy one."""
     if isinstance(value, jax.Array | np.ndarray):
         if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) and value.shape == ():
@@ -33,23 +40,25 @@ def key(value: Any) -> Array:
     raise TypeError(f"key must be one JAX key, such as jax.random.key(0); got {_brief(value)}.")
 
 
-def usual_key(value: Any) -> Array:
+def usual_key(value: object) -> Array:
     """A key of JAX's default generator, for code that was traced with one."""
-    value = key(value)
-    if value.dtype == jax.eval_shape(jax.random.key, 0).dtype:
-        return value
-    return jax.random.key(jax.random.bits(value, dtype=np.uint32))
+    given = key(value)
+    default_dtype = jax.eval_shape(jax.random.key, 0).dtype
+    if given.dtype == default_dtype:
+        return given
+    return jax.random.key(jax.random.bits(given, dtype=np.uint32))
 
 
-def generator(value: Any, *more: int) -> np.random.Generator:
+def generator(value: object, *more: int) -> np.random.Generator:
     """A NumPy generator seeded by a JAX key, and by any more numbers.
 
-    Drawing on the host needs no compilation.
+    Drawing with NumPy needs no compilation, where JAX would compile once for each shape.
     """
-    value = key(value)
-    if is_traced(value):
+    given = key(value)
+    if is_traced(given):
         raise TypeError("key is being traced. Call this function outside jit and vmap.")
-    return np.random.default_rng([*np.asarray(jax.random.key_data(value)).tolist(), *more])
+    seed = np.asarray(jax.random.key_data(given)).tolist()
+    return np.random.default_rng([*seed, *more])
 
 
 def new_key(rng: np.random.Generator) -> Array:
@@ -58,36 +67,38 @@ def new_key(rng: np.random.Generator) -> Array:
 
 
 def seeds(rng: np.random.Generator, n: int) -> np.ndarray:
-    """The words of n keys, as an array that compiled code turns back into keys with `key`."""
+    """n legacy keys, one a row, which compiled code turns into typed keys with `key`."""
     return rng.integers(2**32, size=(n, 2), dtype=np.uint32)
 
 
-def count(name: str, value: Any, *, least: int = 1, most: int = MAX_STEPS) -> int:
+def count(name: str, value: object, *, least: int = 1, most: int = MAX_STEPS) -> int:
     """A whole number from `least` to `most`."""
     if isinstance(value, jax.Array | np.ndarray) and value.shape == () and not is_traced(value):
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number; got {_brief(value)}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}; got {value}.")
-    if int(value) > most:
-        raise ValueError(f"{name} is {int(value):,}, past the limit of {most:,}. Ask for less.")
-    return int(value)
+
+    whole = int(value)
+    if whole < least:
+        raise ValueError(f"{name} must be at least {least}; got {whole}.")
+    if whole > most:
+        raise ValueError(f"{name} is {whole:,}, past the limit of {most:,}. Ask for less.")
+    return whole
 
 
-def counts(name: str, values: Any, *, most: int) -> tuple[int, ...]:
+def counts(name: str, values: object, *, most: int) -> tuple[int, ...]:
     """One or more positive whole numbers, such as the widths of hidden layers."""
     if not isinstance(values, Sequence | np.ndarray) or not 1 <= len(values) <= 32:
         raise ValueError(f"{name} must list 1 to 32 sizes, such as (64, 64); got {values!r}.")
     return tuple(count(name, value, most=most) for value in values)
 
 
-def dimension(value: Any, *, least: int = 1, most: int = MAX_DIM) -> int:
+def dimension(value: object, *, least: int = 1, most: int = MAX_DIM) -> int:
     """A number of coordinates."""
     return count("dim", value, least=least, most=most)
 
 
-def draws(name: str, value: Any, width: int, *, least: int = 1) -> int:
+def draws(name: str, value: object, width: int, *, least: int = 1) -> int:
     """A number of draws, each of `width` numbers, that fits in memory."""
     return count(name, value, least=least, most=MAX_VALUES // max(width, 1))
 
@@ -101,25 +112,35 @@ def output(rows: int, width: int, remedy: str) -> None:
 
 
 def number(
-    name: str, value: Any, *, above: float = 0, least: float | None = None, below: float = math.inf
+    name: str,
+    value: object,
+    *,
+    above: float = 0,
+    least: float | None = None,
+    below: float = math.inf,
 ) -> float:
     """A real number under `below`, and either at least `least` or else over `above`."""
     array = floats(name, value)
-    found = float(array) if array.shape == () else math.nan
-    if not (found > above if least is None else found >= least) or not found < below:
-        span = f"above {above:g}" if least is None else f"of at least {least:g}"
-        span += f" and below {below:g}" * (below < math.inf)
-        raise ValueError(f"{name} must be a finite number {span}; got {_brief(value)}.")
-    return found
+    scalar = float(array) if array.shape == () else math.nan  # NaN fails every comparison
+    is_large_enough = scalar > above if least is None else scalar >= least
+    if is_large_enough and scalar < below:
+        return scalar
+
+    allowed = f"above {above:g}" if least is None else f"of at least {least:g}"
+    if below < math.inf:
+        allowed += f" and below {below:g}"
+    raise ValueError(f"{name} must be a finite number {allowed}; got {_brief(value)}.")
 
 
-def to_numpy(value: Any) -> np.ndarray:
+def to_numpy(value: object) -> np.ndarray:
     """A list, a column or a table as an array that JAX can take, if it holds numbers.
 
-    Masked and missing entries become NaN, and integers that 32 bits cannot hold become floats.
+    Masked and missing entries become NaN. Integers that 32 bits cannot hold become floats, since
+    JAX in its default precision would wrap them around.
     """
-    if np.ma.isMaskedArray(value) and value.mask.any():
+    if isinstance(value, np.ma.MaskedArray) and np.any(value.mask):
         return np.ma.filled(value.astype(float), np.nan)
+
     array = np.asarray(value)
     if array.dtype == object and all(map(_is_real_or_missing, array.flat)):
         filled = [entry if _is_real(entry) else np.nan for entry in array.flat]
@@ -129,14 +150,18 @@ def to_numpy(value: Any) -> np.ndarray:
     return array
 
 
-def floats(name: str, value: Any) -> Any:
+def floats(name: str, value: object) -> Any:
     """A floating-point array. Its precision is kept, and a traced value stays traced."""
     if isinstance(value, np.ndarray) and value.size > MAX_VALUES:
         raise ValueError(f"{name} is past the limit of {MAX_VALUES:,} numbers. Pass fewer.")
+
+    # Whichever way the conversion fails, the user gets the one message below.
     with contextlib.suppress(TypeError, ValueError, AttributeError, OverflowError):
-        on_device = isinstance(value, jax.Array) or is_traced(value)
-        array: Any = jnp.asarray(value) if on_device else to_numpy(value)
-        if value is not None and array.dtype.kind not in "cUSMmO":
+        belongs_to_jax = isinstance(value, jax.Array) or is_traced(value)
+        array = jnp.asarray(value) if belongs_to_jax else to_numpy(value)
+        # NumPy's codes for complex numbers, two kinds of text, dates, durations and objects.
+        is_real = array.dtype.kind not in "cUSMmO"
+        if value is not None and is_real:
             return array if array.dtype in (np.float32, np.float64) else array.astype(float)
     raise TypeError(
         f"{name} must be real numbers in a rectangular array, with no text or dates; "
@@ -144,7 +169,7 @@ def floats(name: str, value: Any) -> Any:
     )
 
 
-def finite(name: str, value: Any) -> Any:
+def finite(name: str, value: object) -> Any:
     """A floating-point array with no NaN or inf, as far as can be told outside tracing."""
     array = floats(name, value)
     if not is_traced(array) and not np.isfinite(np.asarray(array)).all():
@@ -152,11 +177,12 @@ def finite(name: str, value: Any) -> Any:
     return array
 
 
-def points(name: str, value: Any, dim: int) -> Any:
+def points(name: str, value: object, dim: int) -> Any:
     """Points of shape (..., dim). In one dimension a bare number is a point."""
     array = floats(name, value)
     if array.shape == () and dim == 1:
         array = array.reshape(1)
+
     if array.shape[-1:] != (dim,):
         raise ValueError(
             f"{name} must have shape (..., {dim}), one coordinate a column; got {array.shape}."
@@ -166,11 +192,12 @@ def points(name: str, value: Any, dim: int) -> Any:
     return array
 
 
-def samples(name: str, value: Any, *, least: int = 2) -> np.ndarray:
+def samples(name: str, value: object, *, least: int = 2) -> np.ndarray:
     """Finite training draws as a float64 matrix. A vector is draws of one coordinate."""
     array = np.asarray(floats(name, value), np.float64)
     if array.ndim == 1:
         array = array[:, None]
+
     if array.ndim != 2 or array.shape[1] == 0:
         raise ValueError(
             f"{name} must have shape (draws, dim); got {array.shape}. "
@@ -178,16 +205,17 @@ def samples(name: str, value: Any, *, least: int = 2) -> np.ndarray:
         )
     if len(array) < least:
         raise ValueError(f"{name} has {len(array)} rows, and fitting needs at least {least}.")
-    bad = np.flatnonzero(~np.isfinite(array).all(axis=1))
-    if len(bad):
+
+    bad_rows = np.flatnonzero(~np.isfinite(array).all(axis=1))
+    if len(bad_rows):
         raise ValueError(
-            f"{name} has {len(bad)} rows with NaN or inf (first: row {bad[0]}). "
+            f"{name} has {len(bad_rows)} rows with NaN or inf (first: row {bad_rows[0]}). "
             "Drop or repair them before fitting."
         )
     return array
 
 
-def instance(name: str, value: Any, kind: type, remedy: str) -> None:
+def instance(name: str, value: object, kind: type, remedy: str) -> None:
     """Refuse a value of another type."""
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}; got {_brief(value)}. {remedy}")
@@ -206,33 +234,41 @@ def sites(given: object, names: Sequence[str]) -> dict[str, Any]:
     """The values of these named sites, as floating-point arrays."""
     if not isinstance(given, Mapping):
         raise TypeError(f"sites must be a dict; got {_brief(given)}. Give one array for each name.")
-    if missing := [name for name in names if name not in given]:
-        raise ValueError(f"sites lacks {missing[0]!r}. Give a value for each of {list(names)}.")
+    for name in names:
+        if name not in given:
+            raise ValueError(f"sites lacks {name!r}. Give a value for each of {list(names)}.")
     return {name: floats(f"sites[{name!r}]", given[name]) for name in names}
 
 
 def explain(what: str, error: Exception, where: str) -> str:
     """One line on why a user's function failed."""
-    cause = str(error).strip().partition("\n")[0]
-    advice = ""
+    message = f"{what} raised {type(error).__name__} {where}: {first_line(error)}"
+    # JAX raises these when plain Python or NumPy is given a traced value.
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-        advice = (
+        message += (
             " Use jax.numpy on latent values and on arrays that they index, and jnp.where in "
             "place of `if`."
         )
-    return f"{what} raised {type(error).__name__} {where}: {cause}{advice}"
+    return message
 
 
-def _is_real(entry: Any) -> bool:
+def first_line(error: Exception) -> str:
+    """The start of an error's message. JAX's often go on for a page."""
+    return str(error).strip().partition("\n")[0]
+
+
+def _is_real(entry: object) -> bool:
     return isinstance(entry, numbers.Real | decimal.Decimal | np.bool_)
 
 
-def _is_real_or_missing(entry: Any) -> bool:
+def _is_real_or_missing(entry: object) -> bool:
     return _is_real(entry) or entry is None or type(entry).__name__ == "NAType"  # pandas's NA
 
 
-def _brief(value: Any) -> str:
-    if np.size(getattr(value, "shape", ())) > 0:
-        return f"{type(value).__name__} of shape {value.shape}"
+def _brief(value: object) -> str:
+    """A few words on a value, for an error's message."""
+    shape = getattr(value, "shape", ())
+    if np.size(shape) > 0:
+        return f"{type(value).__name__} of shape {shape}"
     text = repr(value)
     return text if len(text) <= 40 else f"a {type(value).__name__}"

@@ -1,4 +1,4 @@
-"""Keeping compiled calls short enough for Ctrl-C to be seen."""
+"""Keeping compiled calls short, since Python sees Ctrl-C only between two of them."""
 
 from collections.abc import Iterator
 from time import perf_counter
@@ -7,23 +7,34 @@ import jax
 
 
 class Pace:
-    """Splits a run of steps into calls of about a second, between which Ctrl-C is seen.
+    """Splits a run of steps into calls of about a second each.
 
-    The caller must give the same result however its steps are split.
+    The split depends on the clock. So that results repeat, the caller must give the same result
+    however its steps are split.
+
+    Args:
+        most: The greatest number of steps in one call.
     """
 
     def __init__(self, most: int) -> None:
-        self.most = most
+        self._most = most
         # Several processes must launch the same calls, so they cannot go by their own clocks.
-        self.timed = jax.process_count() == 1
-        self.stride = 1 if self.timed else most
+        self._is_timed = jax.process_count() == 1
+        self._steps_per_call = 1 if self._is_timed else most
 
     def split(self, first: int, last: int) -> Iterator[tuple[int, int]]:
-        """The start and the length of each call. Wait for a call's result before the next."""
+        """The first step and the length of each call.
+
+        A call is timed until the next is asked for, so wait for its result before going on.
+        """
         while first < last:
-            size, start = min(self.stride, last - first), perf_counter()
+            size = min(self._steps_per_call, last - first)
+            start = perf_counter()
             yield first, size
-            if self.timed:
-                affordable = size / max(perf_counter() - start, 1e-6)
-                self.stride = max(1, int(min(affordable, 10 * self.stride, self.most)))
+
+            if self._is_timed:
+                steps_per_second = size / max(perf_counter() - start, 1e-6)
+                # A short call is a rough guide to the speed, so calls grow tenfold at most.
+                affordable = min(steps_per_second, 10 * self._steps_per_call, self._most)
+                self._steps_per_call = max(1, int(affordable))
             first += size

@@ -1,4 +1,9 @@
-"""Writing a file so that a crash leaves either the old one or the new one."""
+"""Writing a file so that a crash leaves either the old one or the new one.
+
+The content goes to a *draft*, a temporary file in the same folder, which is then renamed. A process
+that is killed part-way leaves its draft behind, and the next write to that folder removes it. A
+writer locks its draft, which is how a draft in use is told from an abandoned one.
+"""
 
 import contextlib
 import os
@@ -8,30 +13,32 @@ import sys
 from pathlib import Path
 from typing import BinaryIO
 
-DRAFTS = "." + "[0-9a-f]" * 16 + ".part"
+DRAFTS = "." + "[0-9a-f]" * 16 + ".part"  # the pattern of their names
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Write beside `path`, flush to disk, then rename over it.
-
-    A process that is killed part-way leaves its draft, which the next write to that folder removes.
-    """
-    path = Path(path).resolve()  # through a symbolic link, not over it
+    """Write beside `path`, flush to disk, then rename over it."""
+    path = Path(path).resolve()  # to write through a symbolic link, and not replace the link
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it first.")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of a file.")
+
     _remove_abandoned(path.parent)
     while not _try_writing(path, content):
         continue
 
 
 def _try_writing(path: Path, content: bytes) -> bool:
-    """False if another writer took the draft for an abandoned one, while it was still free."""
+    """Whether the file was written.
+
+    A draft is unlocked for a moment after it is created, and again before it is renamed. Another
+    writer may then take it for an abandoned one and remove it.
+    """
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
-            _claim(file)
+            _lock(file)
             if path.is_file():
                 shutil.copymode(path, draft)
             file.write(content)
@@ -39,7 +46,7 @@ def _try_writing(path: Path, content: bytes) -> bool:
             os.fsync(file.fileno())
         draft.replace(path)
     except (FileNotFoundError, BlockingIOError):
-        if not path.parent.is_dir():
+        if not path.parent.is_dir():  # the folder itself has gone, so trying again is no use
             raise
         return False
     finally:
@@ -49,16 +56,19 @@ def _try_writing(path: Path, content: bytes) -> bool:
 
 def _remove_abandoned(folder: Path) -> None:
     for draft in folder.glob(DRAFTS):
-        with contextlib.suppress(OSError):  # its writer is alive
+        with contextlib.suppress(OSError):  # which `_lock` raises if the draft's writer is alive
             with draft.open("rb") as file:
-                if not _claim(file):
-                    continue
-            draft.unlink()
+                is_abandoned = _lock(file)
+            if is_abandoned:
+                draft.unlink()
 
 
-def _claim(file: BinaryIO) -> bool:
-    """Hold a file until it is closed, or this process dies. False if the disk has no locks."""
-    if sys.platform == "win32":  # there a file that is open cannot be removed
+def _lock(file: BinaryIO) -> bool:
+    """Lock a file until it is closed, or this process dies. False if the disk has no locks.
+
+    Raises BlockingIOError if another writer holds the lock.
+    """
+    if sys.platform == "win32":  # there a file that is open cannot be removed anyway
         return True
     import fcntl
 

@@ -1,5 +1,17 @@
 """The file format: one safetensors file, described by JSON in its header.
 
+A safetensors file is eight bytes that give the length of the header, the header, and then named
+arrays. What is saved here is a *tree*: nested containers of parts, arrays, numbers and strings. Its
+arrays become the file's, and the rest becomes its *description*:
+
+    an array              {"tensor": its name in the file}
+    a tuple               [...]
+    a list                {"list": [...]}
+    a dict                {"dict": {...}}
+    a `Part`              {"kind": its class, "fields": {...}}
+    NaN or an infinity    {"float": "nan"}, since JSON has no spelling for these
+    any other scalar      itself
+
 Loading imports nothing and runs nothing from the file. A description can only name classes of
 `Part` that are already defined, and every size comes from an array that the file really holds.
 """
@@ -12,7 +24,7 @@ import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -23,10 +35,15 @@ from flowlib.flows.parts import Part, assemble, kind_of
 from flowlib.runtime import checks
 from flowlib.storage.files import write_atomically
 
+Tensors: TypeAlias = dict[str, np.ndarray]
+"""A file's arrays, by their names."""
+
 FORMAT = 3
 MAX_BYTES = 2**31
 MAX_HEADER_BYTES = 2**23
 MAX_DEPTH = 100
+
+# A description is kept in the header under one of these labels. Messages use the words beside it.
 LABELS = {
     "flow": "a saved flow",
     "result": "a saved result",
@@ -44,48 +61,65 @@ class Contents(NamedTuple):
     """What a file holds."""
 
     label: str
+    """One of `LABELS`."""
     tree: Any
+    """What was saved."""
     format: int
+    """The version of the format that it was saved in."""
 
 
-def save_tree(path: str | os.PathLike[str], tree: Any, label: str = "tree", code: str = "") -> None:
-    """Write nested dicts, lists and tuples of parts, arrays, numbers and strings, atomically.
+def save_tree(
+    path: str | os.PathLike[str], tree: object, label: str = "tree", code: str = ""
+) -> None:
+    """Write a tree. A crash part-way leaves whatever was there before.
 
-    `code` names the version that wrote the tree, for one that no other version can use.
+    Args:
+        path: The file.
+        tree: Nested dicts, lists and tuples of parts, arrays, numbers and strings.
+        label: What it is: one of `LABELS`.
+        code: The version of the code that wrote it, for a tree that no other version can use.
     """
-    tensors: dict[str, np.ndarray] = {}
-    description = json.dumps(_encode(tree, tensors, 0), separators=(",", ":"), allow_nan=False)
+    tensors: Tensors = {}
+    description = json.dumps(_encode(tree, tensors), separators=(",", ":"), allow_nan=False)
     metadata = {"flowlib": str(FORMAT), label: description, "sha256": _digest(description, tensors)}
     if code:
         metadata["code"] = code
-    _check_size(f"This {label}", sum(t.nbytes for t in tensors.values()), 2 * len(description))
+
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    header_size = 2 * len(description)  # with room to escape it, as a string inside JSON
+    _check_size(f"This {label}", size, header_size)
     write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
 def load_tree(
     path: str | os.PathLike[str], labels: Sequence[str] = ("tree",), as_dicts: Collection[str] = ()
 ) -> Contents:
-    """What `save_tree` wrote under one of these labels.
+    """What `save_tree` wrote. Arrays come back as NumPy's, and named tuples as tuples.
 
-    Arrays come back as NumPy's, and named tuples as tuples. A part of one of the classes `as_dicts`
-    comes back as a dict of its fields, so those classes need no longer exist.
+    Args:
+        path: The file.
+        labels: The labels to accept. A message names the first as the one that was wanted.
+        as_dicts: Names of classes that need no longer exist. A part of one of them comes back as a
+            dict of its fields, except in a file that holds a flow alone.
     """
     metadata, tensors = _read(Path(path))
-    label = next((label for label in LABELS if label in metadata), labels[0])
+    wanted = labels[0]
+    label = next((label for label in LABELS if label in metadata), wanted)
     if label not in labels:
-        raise FileFormatError(f"{path} is {LABELS[label]}, not {LABELS[labels[0]]}.")
+        raise FileFormatError(f"{path} is {LABELS[label]}, not {LABELS[wanted]}.")
+
     with damage_reported(path, label):
         if label not in metadata or metadata.get("sha256") != _digest(metadata[label], tensors):
             raise ValueError("its checksum does not match its contents")
         description = json.loads(metadata[label])
+
         if label == "flow":
-            _check_text(description)
-            if any(np.isnan(tensor).any() for tensor in tensors.values()):
-                raise ValueError("an array holds NaN")
+            _check_flow_contents(description, tensors)
+            decoder = _Decoder(tensors, as_dicts=())
         else:
-            tensors = {name: tensor[()] for name, tensor in tensors.items()}
-        tree = _decode(description, tensors, 0, () if label == "flow" else as_dicts)
-        return Contents(label, tree, int(metadata["flowlib"]))
+            # Indexing by () turns an array with no axes into a scalar, and leaves any other alone.
+            decoder = _Decoder({name: tensor[()] for name, tensor in tensors.items()}, as_dicts)
+        return Contents(label, decoder.decode(description), int(metadata["flowlib"]))
 
 
 def written_by(path: str | os.PathLike[str]) -> str | None:
@@ -94,37 +128,52 @@ def written_by(path: str | os.PathLike[str]) -> str | None:
         metadata, _ = _read(Path(path))
     except (FileFormatError, OSError):
         return None
-    earlier = metadata["flowlib"] if int(metadata["flowlib"]) < FORMAT else None
-    return metadata.get("code", earlier) if "tree" in metadata else None
+
+    if "tree" not in metadata:
+        return None
+    if "code" in metadata:
+        return metadata["code"]
+    version = metadata["flowlib"]
+    return version if int(version) < FORMAT else None
 
 
 @contextlib.contextmanager
 def damage_reported(path: str | os.PathLike[str], label: str) -> Iterator[None]:
-    """Report any error as damage to the file, whatever a made-up description has provoked."""
+    """Report any error as damage to the file, since a false description can provoke any."""
     try:
         yield
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = checks.first_line(error)
         raise FileFormatError(f"{path} is damaged: {cause}. Save the {label} again.") from None
 
 
-def digest(tree: Any) -> str:
+def digest(tree: object) -> str:
     """A checksum of anything that `save_tree` takes."""
-    tensors: dict[str, np.ndarray] = {}
-    return _digest(json.dumps(_encode(tree, tensors, 0)), tensors)
+    tensors: Tensors = {}
+    description = json.dumps(_encode(tree, tensors))
+    return _digest(description, tensors)
 
 
-def _read(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-    with path.open("rb") as file:
-        start = file.read(9)
-    size, header = path.stat().st_size, int.from_bytes(start[:8], "little")
+def _read(path: Path) -> tuple[dict[str, str], Tensors]:
+    """The metadata and the arrays of a file that this version of flowlib can read."""
     foreign = FileFormatError(f"{path} is not a flowlib file. Load one that flowlib.save wrote.")
-    cut = FileFormatError(f"{path} is cut short. Copy or save it again.")
-    if start[8:] != b"{":
-        raise cut if len(start) < 9 and header < MAX_HEADER_BYTES else foreign
-    _check_size(str(path), size, header)
-    if size < 8 + header:
-        raise cut
+    truncated = FileFormatError(f"{path} is cut short. Copy or save it again.")
+
+    # The first nine bytes, the header's length and its opening brace, are checked before
+    # safetensors sees the file. That gives plainer errors, and keeps it from reading a huge one.
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        brace = file.read(1)
+    if not brace and header_size < MAX_HEADER_BYTES:
+        raise truncated
+    if brace != b"{":
+        raise foreign
+
+    size = path.stat().st_size
+    _check_size(str(path), size, header_size)
+    if size < 8 + header_size:
+        raise truncated
+
     try:
         with safetensors.safe_open(path, "numpy") as opened:
             metadata = opened.metadata() or {}
@@ -140,19 +189,31 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
             return metadata, {name: opened.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         if "incomplete" in str(error).lower():
-            raise cut from None
+            raise truncated from None
         raise FileFormatError(f"{path} is damaged: {error}. Save the flow again.") from None
 
 
-def _check_size(what: str, size: int, header: int) -> None:
-    if size > MAX_BYTES or header > MAX_HEADER_BYTES:
+def _check_size(what: str, size: int, header_size: int) -> None:
+    if size > MAX_BYTES or header_size > MAX_HEADER_BYTES:
         raise FileFormatError(
-            f"{what} is past the limit for a saved file: {MAX_BYTES >> 30} GiB, with "
-            f"{MAX_HEADER_BYTES >> 20} MiB of description. Use a smaller flow, or fewer draws."
+            f"{what} is past the limit for a saved file: {MAX_BYTES // 2**30} GiB, with "
+            f"{MAX_HEADER_BYTES // 2**20} MiB of description. Use a smaller flow, or fewer draws."
         )
 
 
-def _digest(description: str, tensors: Mapping[str, np.ndarray]) -> str:
+def _check_flow_contents(description: object, tensors: Tensors) -> None:
+    # If a list with strings in it is ever taken for an array, NumPy pads every entry to the length
+    # of the longest. A small file could exhaust the memory in that way.
+    leaves = jax.tree.leaves(description)
+    longest = max((len(leaf) for leaf in leaves if isinstance(leaf, str)), default=0)
+    if len(leaves) * longest > 2**23:
+        raise ValueError("its text is too long")
+
+    if any(np.isnan(tensor).any() for tensor in tensors.values()):
+        raise ValueError("an array holds NaN")
+
+
+def _digest(description: str, tensors: Tensors) -> str:
     digest = hashlib.sha256(description.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
@@ -160,80 +221,97 @@ def _digest(description: str, tensors: Mapping[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _encode(node: Any, tensors: dict[str, np.ndarray], depth: int) -> Any:
+def _encode(node: object, tensors: Tensors, depth: int = 0) -> object:
+    """The description of a tree. Its arrays are added to `tensors`."""
     if depth > MAX_DEPTH:
         raise ValueError("flow is nested too deeply to save. Put its layers in one flat Chain.")
+
     if isinstance(node, jax.Array | np.ndarray | np.generic):
         name = str(len(tensors))
         tensors[name] = np.asarray(node, order="C")
         return {"tensor": name}
     if isinstance(node, float) and not math.isfinite(node):
-        return {"float": str(node)}  # JSON has no spelling for these
+        return {"float": str(node)}
     if node is None or isinstance(node, bool | int | float | str):
         return node
+
     if isinstance(node, tuple | list):
         items = [_encode(item, tensors, depth + 1) for item in node]
         return items if isinstance(node, tuple) else {"list": items}
     if isinstance(node, Mapping) and all(isinstance(name, str) for name in node):
         return {"dict": {name: _encode(item, tensors, depth + 1) for name, item in node.items()}}
     if isinstance(node, Part):
-        fields = {name: _encode(getattr(node, name), tensors, depth + 1) for name in _saved(node)}
+        names = _saved_fields(type(node))
+        fields = {name: _encode(getattr(node, name), tensors, depth + 1) for name in names}
         return {"kind": kind_of(type(node)), "fields": fields}
+
     raise TypeError(
         f"flow holds a {type(node).__name__}, which cannot be saved. "
         "A flow's fields may hold arrays, numbers, strings, tuples, dicts and other parts."
     )
 
 
-def _decode(
-    node: Any, tensors: dict[str, np.ndarray], depth: int, as_dicts: Collection[str]
-) -> Any:
-    if depth > MAX_DEPTH:
-        raise ValueError("it is nested too deeply")
-    match node:
-        case list():
-            return tuple(_decode(item, tensors, depth + 1, as_dicts) for item in node)
-        case {"list": list(items)}:
-            return [_decode(item, tensors, depth + 1, as_dicts) for item in items]
-        case {"tensor": str(name)} if name in tensors:
-            # Each is used once, so a small file cannot describe a large flow.
-            tensor = tensors.pop(name)
-            if max(tensor.shape, default=0) > max(tensor.size, checks.MAX_DIM):
-                raise ValueError("an array has an impossible shape")
-            return tensor
-        case {"float": "nan" | "inf" | "-inf" as text}:
-            return float(text)
-        case {"dict": dict(items)}:
-            return {
-                name: _decode(item, tensors, depth + 1, as_dicts) for name, item in items.items()
-            }
-        case {"kind": str(kind), "fields": dict(fields)} if kind in as_dicts:
-            return _decode({"dict": fields}, tensors, depth, as_dicts)
-        case {"kind": str(kind), "fields": dict(fields)}:
-            if kind not in Part.kinds:
-                raise ValueError(f"it names a class {kind[:80]!r} that is not defined here")
-            cls = Part.kinds[kind]
-            fields = {name: value for name, value in fields.items() if name not in cls.retired}
-            later = {own.name for own in dataclasses.fields(cls) if own.metadata.get("added")}
-            if set(fields) | later != set(_saved(cls)):
-                raise ValueError(f"its {kind} has the wrong fields")
-            empty = dict.fromkeys(field.name for field in dataclasses.fields(cls))
-            part = assemble(cls, **empty | _decode({"dict": fields}, tensors, depth, as_dicts))
-            part.check_loaded()
-            return part
-        case dict():
-            raise ValueError("its description is not of a flow")
-    return node
+class _Decoder(NamedTuple):
+    """Turns a description back into a tree, trusting nothing that it says."""
+
+    tensors: Tensors
+    """The arrays that have not been used yet."""
+    as_dicts: Collection[str]
+    """As in `load_tree`."""
+
+    def decode(self, node: object, depth: int = 0) -> object:
+        if depth > MAX_DEPTH:
+            raise ValueError("it is nested too deeply")
+
+        match node:
+            case list():
+                return tuple(self.decode(item, depth + 1) for item in node)
+            case {"list": list(items)}:
+                return [self.decode(item, depth + 1) for item in items]
+            case {"tensor": str(name)} if name in self.tensors:
+                return self._tensor(name)
+            case {"float": "nan" | "inf" | "-inf" as text}:
+                return float(text)
+            case {"dict": dict(entries)}:
+                return self._dict(entries, depth)
+            case {"kind": str(kind), "fields": dict(fields)} if kind in self.as_dicts:
+                return self._dict(fields, depth)
+            case {"kind": str(kind), "fields": dict(fields)}:
+                return self._part(kind, fields, depth)
+            case dict():
+                raise ValueError("its description is not of a flow")
+        return node
+
+    def _tensor(self, name: str) -> np.ndarray:
+        # Each array is used only once, so that a small file cannot describe a large flow.
+        tensor = self.tensors.pop(name)
+        # An empty array takes no room in the file, however long its other axes claim to be.
+        if max(tensor.shape, default=0) > max(tensor.size, checks.MAX_DIM):
+            raise ValueError("an array has an impossible shape")
+        return tensor
+
+    def _dict(self, entries: Mapping[str, object], depth: int) -> dict[str, object]:
+        return {name: self.decode(item, depth + 1) for name, item in entries.items()}
+
+    def _part(self, kind: str, fields: Mapping[str, object], depth: int) -> Part:
+        if kind not in Part.kinds:
+            raise ValueError(f"it names a class {kind[:80]!r} that is not defined here")
+        cls = Part.kinds[kind]
+        declared = dataclasses.fields(cls)
+
+        # An older file may have fields that the class has retired, and lack any added since.
+        fields = {name: value for name, value in fields.items() if name not in cls.retired}
+        added = {field.name for field in declared if field.metadata.get("added")}
+        if set(fields) | added != set(_saved_fields(cls)):
+            raise ValueError(f"its {kind} has the wrong fields")
+
+        absent = dict.fromkeys(field.name for field in declared)
+        values = absent | self._dict(fields, depth)
+        part = assemble(cls, **values)
+        part.check_loaded()
+        return part
 
 
-def _saved(part: Any) -> list[str]:
+def _saved_fields(cls: type[Part]) -> list[str]:
     """The fields that go in a file. One that holds a user's code does not, and loads as None."""
-    return [field.name for field in dataclasses.fields(part) if not field.metadata.get("code")]
-
-
-def _check_text(description: Any) -> None:
-    """Where a list stands for an array, NumPy pads each entry to the length of the longest."""
-    leaves = jax.tree.leaves(description)
-    longest = max((len(leaf) for leaf in leaves if isinstance(leaf, str)), default=0)
-    if len(leaves) * longest > 2**23:
-        raise ValueError("its text is too long")
+    return [field.name for field in dataclasses.fields(cls) if not field.metadata.get("code")]

@@ -1,4 +1,7 @@
-"""Telling one version of flowlib from another, where a file is of use only to the same code."""
+"""Telling one version of flowlib from another, where a file is of use only to the same code.
+
+A version number would not do, since it stays the same while the source is edited.
+"""
 
 import functools
 import hashlib
@@ -12,9 +15,11 @@ def of_code() -> str:
 
 
 def source_digest(package: Path) -> str:
-    """A digest of the Python files under a folder."""
+    """A digest of the names and the contents of the Python files under a folder."""
     digest = hashlib.sha256()
     for path in sorted(package.rglob("*.py")):
-        if path.relative_to(package).parts[0] != "notebooks":
-            digest.update(path.relative_to(package).as_posix().encode() + path.read_bytes())
+        name = path.relative_to(package)
+        if name.parts[0] != "notebooks":  # they only call the library
+            digest.update(name.as_posix().encode())
+            digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,37 +1,54 @@
 """Small NumPyro models of kinds that people meet, each of which troubles NUTS."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax import Array
 
 
 class Example(NamedTuple):
-    """A model, its arguments, and why it is hard."""
+    """A model with its data."""
 
     model: Callable[..., None]
-    args: tuple[Any, ...]
+    """A NumPyro model."""
+    args: tuple[np.ndarray, ...]
+    """Its arguments."""
     story: str
+    """What it is about, and why it is hard to sample."""
 
 
 def radial_velocity(
-    day: np.ndarray, period: Any, size: Any, eccentricity: Any, angle: Any, phase: Any
-) -> Any:
-    """The sum of Keplerian orbits, with Kepler's equation solved by Newton's method."""
-    mean = 2 * np.pi * day[:, None] / period + phase
+    day: np.ndarray, period: Array, size: Array, eccentricity: Array, angle: Array, phase: Array
+) -> Array:
+    """A star's velocity along the line of sight on each day, from its planets' Keplerian orbits.
 
-    def improved(anomaly: Any) -> Any:
-        error = anomaly - eccentricity * jnp.sin(anomaly) - mean
+    Args:
+        day: The times of the observations. Every other argument has one entry for each planet.
+        period: The time of one revolution, in days.
+        size: The semi-amplitude: half the range of the velocity that the planet causes.
+        eccentricity: From 0 for a circle, to under 1.
+        angle: The argument of periastron, which says how the ellipse is oriented.
+        phase: The mean anomaly on day 0, which says how far round its orbit the planet is.
+    """
+    mean_anomaly = 2 * np.pi * day[:, None] / period + phase
+
+    # Kepler's equation, E − e sin E = M, gives the eccentric anomaly E from the mean anomaly M.
+    def newton_step(anomaly: Array) -> Array:
+        error = anomaly - eccentricity * jnp.sin(anomaly) - mean_anomaly
         return anomaly - error / (1 - eccentricity * jnp.cos(anomaly))
 
-    anomaly = mean + 0.85 * eccentricity * jnp.sign(jnp.sin(mean))
+    anomaly = mean_anomaly + 0.85 * eccentricity * jnp.sign(jnp.sin(mean_anomaly))
     for _ in range(4):
-        anomaly = improved(anomaly)
-    anomaly = improved(jax.lax.stop_gradient(anomaly))  # one step gives the exact derivative
+        anomaly = newton_step(anomaly)
+    # One step from the root has the root's exact derivative, so the others need no gradient.
+    anomaly = newton_step(jax.lax.stop_gradient(anomaly))
+
+    # With the true anomaly ν, these are cos ν + e and sin ν.
     radius = 1 - eccentricity * jnp.cos(anomaly)
     across = (jnp.cos(anomaly) - eccentricity) / radius + eccentricity
     along = jnp.sqrt(1 - eccentricity**2) * jnp.sin(anomaly) / radius
@@ -39,6 +56,7 @@ def radial_velocity(
 
 
 def planets(day: np.ndarray, error: np.ndarray, y: np.ndarray) -> None:
+    """Two planets, from their star's velocities y, measured with known standard errors."""
     with numpyro.plate("planet", 2):
         period = numpyro.sample("period", dist.LogUniform(1.0, 500.0))
         size = numpyro.sample("size", dist.HalfNormal(10.0))
@@ -53,6 +71,7 @@ def planets(day: np.ndarray, error: np.ndarray, y: np.ndarray) -> None:
 
 
 def schools(error: np.ndarray, y: np.ndarray) -> None:
+    """A centred hierarchical model of estimates y with known standard errors."""
     tau = numpyro.sample("tau", dist.HalfCauchy(5))
     mu = numpyro.sample("mu", dist.Normal(0, 5))
     with numpyro.plate("school", len(y)):
@@ -61,6 +80,7 @@ def schools(error: np.ndarray, y: np.ndarray) -> None:
 
 
 def clusters(y: np.ndarray) -> None:
+    """An equal mixture of three unit normals, with a discrete label for each row."""
     with numpyro.plate("cluster", 3):
         centre = numpyro.sample("centre", dist.Normal(0, 5))
     with numpyro.plate("row", len(y)):
@@ -69,6 +89,7 @@ def clusters(y: np.ndarray) -> None:
 
 
 def sceptic(x: np.ndarray, y: np.ndarray) -> None:
+    """A regression through the origin, with a tight prior on its slope."""
     slope = numpyro.sample("slope", dist.Normal(0, 0.5))
     noise = numpyro.sample("noise", dist.LogNormal(0, 2))
     with numpyro.plate("row", len(y)):
@@ -78,26 +99,33 @@ def sceptic(x: np.ndarray, y: np.ndarray) -> None:
 def _examples() -> dict[str, Example]:
     """All of the data is simulated here."""
     rng = np.random.default_rng(0)
-    day, precision = np.sort(rng.uniform(-350, 350, 60)), rng.uniform(1, 2, 60)
-    # Circular orbits, so that importing this compiles nothing.
+
+    day = np.sort(rng.uniform(-350, 350, 60))
+    velocity_error = rng.uniform(1, 2, 60)
+    # Circular orbits need no `radial_velocity`, so importing this module compiles nothing.
     orbits = 8 * np.cos(2 * np.pi * day / 12.3 + 3) + 5 * np.cos(2 * np.pi * day / 87 + 4.5)
-    velocity = rng.normal(orbits + 1, np.hypot(precision, 1))
-    error = rng.uniform(9, 18, 8)
-    effect = rng.normal(rng.normal(5, 3, 8), error)
+    velocity = rng.normal(orbits + 1, np.hypot(velocity_error, 1))
+
+    effect_error = rng.uniform(9, 18, 8)
+    true_effect = rng.normal(5, 3, 8)
+    effect = rng.normal(true_effect, effect_error)
+
     size = rng.normal(np.repeat([-4.0, 0.0, 5.0], 25), 1)
+
     dose = rng.normal(size=50)
     response = 8 * dose + rng.normal(0, 0.1, 50)
+
     return {
         "Two planets": Example(
             planets,
-            (day, precision, velocity),
+            (day, velocity_error, velocity),
             "Two planets pull a star to and fro. Hundreds of false periods each fit a part of the "
             "data, the planets can swap names, and each angle joins up at 2π. It takes a few "
             "minutes, and `infer` may report that its search was not complete.",
         ),
         "Eight schools, centred": Example(
             schools,
-            (error, effect),
+            (effect_error, effect),
             "Eight noisy estimates share a mean, as in Rubin's (1981) study. When their spread "
             "`tau` is small, every `theta` is squeezed against `mu`: a funnel.",
         ),
