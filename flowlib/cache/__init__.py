@@ -29,8 +29,9 @@ R = TypeVar("R")
 
 MAX_BYTES = 2**29
 
-_computing: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-_registry = threading.Lock()
+# A lock for each entry that is in use, by its digest. One more guards that table itself.
+_entry_locks: "weakref.WeakValueDictionary[str, threading.RLock]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
 
 
 def folder() -> Path:
@@ -41,12 +42,13 @@ def folder() -> Path:
 
 def keep_compilations() -> None:
     """Keep this process's compiled programs in the cache, unless JAX has a folder already."""
-    with _registry, contextlib.suppress(OSError):
+    with _lock, contextlib.suppress(OSError):
         if jax.config.values["jax_compilation_cache_dir"] is None:
             jax.config.update("jax_compilation_cache_dir", str(_subfolder("compiled")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
             compilation_cache.reset_cache()  # JAX looks for a folder only at its first compilation
-    # JAX compiles afresh after either failure, which leaves the reader nothing to do.
+
+    # JAX compiles afresh after either failure, so the warning asks nothing of the user.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     _trim()
 
@@ -58,17 +60,25 @@ def cached(function: Callable[P, R]) -> Callable[P, R]:
     certain: arrays, numbers, strings, flows, targets and models. Any other call is simply made.
 
         fit = cached(flowlib.fit_variational)(key, target, num_steps=2000)
+
+    Args:
+        function: One of flowlib's functions, such as `fit_variational`, `nuts` or `infer`.
     """
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return timed(function)(*args, **kwargs)[0]
+        value, _ = timed(function)(*args, **kwargs)
+        return value
 
     return call
 
 
 def timed(function: Callable[P, R]) -> Callable[P, tuple[R, float]]:
-    """As `cached`, with the seconds that the call took when it was really computed."""
+    """As `cached`, with the seconds that the call took when it was really computed.
+
+    Args:
+        function: One of flowlib's functions. The new one returns its value, and those seconds.
+    """
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> tuple[R, float]:
@@ -76,18 +86,22 @@ def timed(function: Callable[P, R]) -> Callable[P, tuple[R, float]]:
             key = keys.Key(function, args, kwargs)
         except keys.Unidentified:
             return _clocked(functools.partial(function, *args, **kwargs))
-        with _registry:
-            lock = _computing.setdefault(key.digest, threading.RLock())
-        with lock:  # visitors who ask for the same thing wait for one computation
+
+        with _lock:
+            entry_lock = _entry_locks.setdefault(key.digest, threading.RLock())
+        with entry_lock:  # so that threads that ask for the same entry wait for one computation
             with contextlib.suppress(KeyError):
                 return read(key.digest, key.target)
-            found = _clocked(key.call)
+
+            computed = _clocked(key.call)
             try:
-                tree = values.encode(found)
+                tree = values.encode(computed)
             except TypeError:
-                return found
+                return computed
             write(key.digest, tree)
-        return values.decode(tree, key.target)  # so that a first run and a later one are alike
+
+        # Not `computed` itself, so that the first call returns just what later ones will.
+        return values.decode(tree, key.target)
 
     return call
 
@@ -96,30 +110,35 @@ def read(digest: str, target: Target | None) -> Any:
     """An entry's value, in which any result gets this target. With no entry, a KeyError."""
     path = folder() / "results" / digest
     try:
-        found = values.decode(files.load_tree(path).tree, target)
+        value = values.decode(files.load_tree(path).tree, target)
     except Exception as error:  # absent or damaged
         raise KeyError(digest) from error
+
     with contextlib.suppress(OSError):
-        os.utime(path)
-    return found
+        os.utime(path)  # which tells `_trim` that it has just been used
+    return value
 
 
-def write(digest: str, tree: Any) -> None:
+def write(digest: str, tree: object) -> None:
     """Keep a tree from `values.encode`, if there is room for it and the disk allows."""
-    if sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree)) <= MAX_BYTES // 4:
-        with contextlib.suppress(OSError, files.FileFormatError):
-            files.save_tree(_subfolder("results") / digest, tree)
-        _trim()
+    size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree))
+    if size > MAX_BYTES // 4:  # it would push out too much else
+        return
+    with contextlib.suppress(OSError, files.FileFormatError):
+        files.save_tree(_subfolder("results") / digest, tree)
+    _trim()
 
 
 def _clocked(call: Callable[[], R]) -> tuple[R, float]:
     start = time.perf_counter()
-    return call(), time.perf_counter() - start
+    value = call()
+    return value, time.perf_counter() - start
 
 
 def _subfolder(name: str) -> Path:
     path = folder() / name
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)  # compiled programs are code
+    # Only its owner may write there, since a compiled program is code that will be run.
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
 
 
@@ -131,7 +150,9 @@ def _trim() -> None:
         with contextlib.suppress(OSError):
             for path in folder().glob(pattern):
                 status = path.stat()
-                entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+                last_used = max(status.st_atime, status.st_mtime)
+                entries.append((last_used, status.st_size, path))
+
     excess = sum(size for _, size, _ in entries) - MAX_BYTES
     for _, size, path in sorted(entries):
         if excess <= 0:

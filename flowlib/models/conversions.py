@@ -9,13 +9,13 @@ would break on such functions, and break their caller's later code too.
 
 import functools
 import weakref
-from typing import Any
 
 import jax
 import numpy as np
 from jax.interpreters.xla import canonicalize_dtype_handlers
 
-_conversions: dict[int, weakref.WeakValueDictionary[np.dtype, Any]] = {}
+# For the `id` of each living NumPy array, its conversion to each dtype.
+_conversions: dict[int, weakref.WeakValueDictionary[np.dtype, object]] = {}
 
 
 @functools.cache
@@ -25,16 +25,20 @@ def keep_conversions_apart() -> None:
     This is called before a user's function is first traced in another precision than their own. It
     changes nothing for a program that keeps to one, and JAX has no way to undo it.
     """
-    wrap = type(canonicalize_dtype_handlers[np.ndarray](np.zeros(1)))
+    # The class in which JAX wraps a converted array is private, so it is read off an instance.
+    wrapper = type(canonicalize_dtype_handlers[np.ndarray](np.zeros(1)))
 
-    def convert(array: np.ndarray) -> Any:
+    def convert(array: np.ndarray) -> object:
+        by_dtype = _conversions.get(id(array))
+        if by_dtype is None:
+            by_dtype = _conversions[id(array)] = weakref.WeakValueDictionary()
+            weakref.finalize(array, _conversions.pop, id(array), None)  # since an id can be reused
+
         # An array that is used twice in a trace must stay one constant, so conversions are shared.
-        if (known := _conversions.get(id(array))) is None:
-            known = _conversions[id(array)] = weakref.WeakValueDictionary()
-            weakref.finalize(array, _conversions.pop, id(array), None)
         dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-        if (converted := known.get(dtype)) is None:
-            converted = known[dtype] = wrap(np.asarray(array, dtype))
+        converted = by_dtype.get(dtype)
+        if converted is None:
+            converted = by_dtype[dtype] = wrapper(np.asarray(array, dtype))
         return converted
 
     canonicalize_dtype_handlers[np.ndarray] = convert

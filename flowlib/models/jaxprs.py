@@ -1,67 +1,85 @@
-"""Running a traced function again, with some operations replaced."""
+"""Running a traced function again, with some operations replaced.
 
+`flowlib.runtime.operations` says what a jaxpr is. This module is a small interpreter of them, like
+the one in JAX's tutorial "Writing custom Jaxpr interpreters". It lets flowlib change how a user's
+model runs, however deep in other libraries the operation in question lies.
+"""
+
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from flowlib.runtime.operations import inner, primitives, variables
 
-# rule(equation, *inputs) gives the equation's outputs as a list.
-Rule = Callable[..., Sequence[Any]]
-Rules = Mapping[str, Rule]
+Input = TypeVar("Input")
+Output = TypeVar("Output")
 
+Atom: TypeAlias = Var | Literal
+"""An input or an output of an equation."""
+Rule: TypeAlias = Callable[..., Sequence[Array]]
+"""`rule(equation, *inputs)` gives the outputs of an equation, in the place of running it."""
+Rules: TypeAlias = Mapping[str, Rule]
+"""Rules by the names of the primitives that they replace."""
+
+# The primitives whose value is just that of the function that they call.
 CALLS = frozenset({
     "jit", "pjit", "closed_call", "core_call", "checkpoint", "remat2", "custom_jvp_call",
     "custom_vjp_call", "custom_vmap_call",
 })  # fmt: skip
 
 
-def needed(jaxpr: Any, outputs: Sequence[Any]) -> tuple[list[Any], set[Any]]:
+def needed(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> tuple[list[JaxprEqn], set[Var]]:
     """The equations that lead to these outputs, in order, and the variables that they read."""
-    kept, live = [], variables(outputs)
+    equations = []
+    live = variables(outputs)
     for equation in reversed(jaxpr.eqns):
         if live.intersection(equation.outvars):
-            kept.append(equation)
+            equations.append(equation)
             live |= variables(equation.invars)
-    return kept[::-1], live
+    return equations[::-1], live
 
 
 def evaluate(
-    steps: Sequence[Any], known: Mapping[Any, Any], outputs: Sequence[Any], rules: Rules
-) -> list[Any]:
-    """Run equations, given the values of some variables.
+    equations: Sequence[JaxprEqn], known: Mapping[Var, Array], outputs: Sequence[Atom], rules: Rules
+) -> list[Array]:
+    """Run equations, given the values of some variables, and return the values of `outputs`.
 
-    A call that holds an operation with a rule is opened, which drops any custom derivative that it
+    A call that holds an operation with a rule is inlined, which drops any custom derivative that it
     has. So apply rules to a function after differentiating it.
     """
     values = dict(known)
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
+    def read(atom: Atom) -> Array:
+        return atom.val if isinstance(atom, Literal) else values[atom]
 
-    for equation in steps:
-        name, inputs = equation.primitive.name, [read(atom) for atom in equation.invars]
+    for equation in equations:
+        name = equation.primitive.name
+        inputs = [read(atom) for atom in equation.invars]
         if name in rules:
             results = rules[name](equation, *inputs)
         elif rules and any(primitives(called) & rules.keys() for called in inner(equation)):
-            results = _open(equation, inputs, rules)
+            results = _apply_inside(equation, inputs, rules)
         else:
             results = apply(equation, *inputs)
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in outputs]
 
 
-def call(closed: Any, inputs: Sequence[Any], rules: Rules) -> list[Any]:
+def call(traced: Jaxpr | ClosedJaxpr, inputs: Sequence[Array], rules: Rules) -> list[Array]:
     """Run a whole traced function."""
-    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    jaxpr = traced.jaxpr if isinstance(traced, ClosedJaxpr) else traced
+    constants = getattr(traced, "consts", ())
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
     return evaluate(jaxpr.eqns, known, jaxpr.outvars, rules)
 
 
-def apply(equation: Any, *inputs: Any, **changes: Any) -> list[Any]:
+def apply(equation: JaxprEqn, *inputs: Array, **changes: object) -> list[Array]:
     """Run one equation as it is, or with some of its parameters changed."""
     parameters = equation.primitive.get_bind_params(equation.params | changes)
     with equation.ctx.manager:
@@ -69,117 +87,164 @@ def apply(equation: Any, *inputs: Any, **changes: Any) -> list[Any]:
     return list(results) if equation.primitive.multiple_results else [results]
 
 
-def rewritten(function: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
+def array_types(atoms: Sequence[Any]) -> list[ShapedArray]:
+    """The shape and dtype of each of an equation's inputs or outputs. JAX calls these *avals*."""
+    return [atom.aval for atom in atoms]
+
+
+def rewritten(function: Callable[..., Output], rules: Rules) -> Callable[..., Output]:
     """`function`, with each operation that has a rule replaced by that rule."""
 
-    def run(*args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        return jax.tree.unflatten(
-            jax.tree.structure(shapes), call(closed, jax.tree.leaves(args), rules)
-        )
-
-    return run
-
-
-def hoisted(
-    function: Callable[[Any], Any], example: Any, rules: Rules | None = None
-) -> Callable[[Any], Any]:
-    """`function` of one argument, with all that does not depend on the argument computed now.
-
-    Data are arguments of compiled code here, so that new data need no compilation. XLA would then
-    repeat their transformations, such as the log-factorials of counts, in every iteration of a
-    loop. Any `rules` apply to the part that is computed now.
-    """
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(example)
-    jaxpr = closed.jaxpr
-    known = dict(zip(jaxpr.constvars, closed.consts, strict=True))
-    varying, each_time = set(jaxpr.invars), []
-    for equation in needed(jaxpr, jaxpr.outvars)[0]:
-        if variables(equation.invars) & varying:
-            varying.update(equation.outvars)
-            each_time.append(equation)
-            continue
-        inputs = {atom: known[atom] for atom in variables(equation.invars)}
-        results = evaluate([equation], inputs, equation.outvars, rules or {})
-        known.update(zip(equation.outvars, results, strict=True))
-        if equation.primitive.name in ("broadcast_in_dim", "iota"):
-            each_time.append(equation)  # these are free where they are used, but not when stored
-
-    @jax.jit  # so that it is traced once, however often it is called
-    def run(x: Any) -> Any:
-        given = dict(zip(jaxpr.invars, jax.tree.leaves(x), strict=True))
-        results = evaluate(each_time, known | given, jaxpr.outvars, {})
+    def run(*args: object) -> Output:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        results = call(traced, jax.tree.leaves(args), rules)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run
 
 
-def loop_parts(equation: Any, inputs: Sequence[Any], rules: Rules) -> tuple[Any, Any, list[Any]]:
-    """The test, the body and the starting state of a while loop, as `lax.while_loop` takes them.
+def hoisted(
+    function: Callable[[Input], Output], example: object, rules: Rules | None = None
+) -> Callable[[Input], Output]:
+    """`function` of one argument, with all that does not depend on the argument computed now.
 
-    Under `vmap` a loop has one test for each row, which `lax.while_loop` itself would refuse. Such
-    a loop runs until every row has finished, and the rows that finish early keep their state.
+    Data are arguments of compiled code here, so that new data need no compilation. XLA would then
+    repeat their transformations, such as the log-factorials of counts, in every iteration of a
+    loop. Calling this before the loop takes them out of it.
+
+    Args:
+        function: What the loop will call.
+        example: A value with the shapes and dtypes of its argument.
+        rules: Applied to the part that is computed now, and to no other.
     """
-    given = equation.params
-    first, second = given["cond_nconsts"], given["cond_nconsts"] + given["body_nconsts"]
-    is_batched = given["cond_jaxpr"].out_avals[0].ndim > 0
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(example)
+    jaxpr = traced.jaxpr
+    equations, _ = needed(jaxpr, jaxpr.outvars)
 
-    def unfinished(state: list[Any]) -> Any:
-        return call(given["cond_jaxpr"], [*inputs[:first], *state], rules)[0]
+    known = dict(zip(jaxpr.constvars, traced.consts, strict=True))
+    depends_on_argument = set(jaxpr.invars)
+    deferred = []
+    for equation in equations:
+        if variables(equation.invars) & depends_on_argument:
+            depends_on_argument.update(equation.outvars)
+            deferred.append(equation)
+            continue
 
-    def body(state: list[Any]) -> list[Any]:
-        after = call(given["body_jaxpr"], [*inputs[first:second], *state], rules)
+        inputs = {variable: known[variable] for variable in variables(equation.invars)}
+        results = evaluate([equation], inputs, equation.outvars, rules or {})
+        known.update(zip(equation.outvars, results, strict=True))
+        # These cost nothing where they are used, but a stored copy would be read from memory.
+        if equation.primitive.name in ("broadcast_in_dim", "iota"):
+            deferred.append(equation)
+
+    @jax.jit  # so that it is traced once, however often it is called
+    def run(x: Input) -> Output:
+        given = dict(zip(jaxpr.invars, jax.tree.leaves(x), strict=True))
+        results = evaluate(deferred, known | given, jaxpr.outvars, {})
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return run
+
+
+class Loop(NamedTuple):
+    """A while loop, as the three arguments of `lax.while_loop`."""
+
+    condition: Callable[[list[Array]], Array]
+    """Whether to go on from a state."""
+    body: Callable[[list[Array]], list[Array]]
+    """The next state."""
+    start: list[Array]
+    """The first state."""
+
+
+def loop_parts(equation: JaxprEqn, inputs: Sequence[Array], rules: Rules) -> Loop:
+    """The parts of a "while" equation, with the rules applied inside them.
+
+    Under `vmap` a loop has one condition for each row, which `lax.while_loop` itself would refuse.
+    Such a loop runs until every row has finished, and the rows that finish early keep their state.
+    """
+    params = equation.params
+    condition_constants, body_constants, start = _split(
+        inputs, params["cond_nconsts"], params["body_nconsts"]
+    )
+    is_batched = params["cond_jaxpr"].out_avals[0].ndim > 0
+
+    def unfinished(state: list[Array]) -> Array:
+        return call(params["cond_jaxpr"], [*condition_constants, *state], rules)[0]
+
+    def body(state: list[Array]) -> list[Array]:
+        updated = call(params["body_jaxpr"], [*body_constants, *state], rules)
         if not is_batched:
-            return after
+            return updated
         rows = unfinished(state)
         return [
             jnp.where(jnp.expand_dims(rows, range(rows.ndim, new.ndim)), new, old)
-            for new, old in zip(after, state, strict=True)
+            for new, old in zip(updated, state, strict=True)
         ]
 
-    return lambda state: jnp.any(unfinished(state)), body, list(inputs[second:])
+    return Loop(lambda state: jnp.any(unfinished(state)), body, start)
 
 
-def _open(equation: Any, inputs: list[Any], rules: Rules) -> Sequence[Any]:
+def _apply_inside(equation: JaxprEqn, inputs: list[Array], rules: Rules) -> Sequence[Array]:
     """Run an equation that calls other functions, with the rules applied inside them."""
-    name, given = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
+
     if name in CALLS:
-        called = given.get("call_jaxpr") or given.get("jaxpr") or given["call"]
+        called = params.get("call_jaxpr") or params.get("jaxpr") or params["call"]
         return call(called, inputs, rules)
+
     if name == "while":
         return jax.lax.while_loop(*loop_parts(equation, inputs, rules))
+
     if name == "cond":
-        branches = [lambda *xs, b=branch: call(b, xs, rules) for branch in given["branches"]]
-        return jax.lax.switch(inputs[0], branches, *inputs[1:])
+        index, *operands = inputs
+        branches = [functools.partial(call, branch, rules=rules) for branch in params["branches"]]
+        return jax.lax.switch(index, branches, operands)
+
     if name == "scan":
-        return _open_scan(equation, inputs, rules)
+        return _scan(equation, inputs, rules)
+
     if name == "custom_linear_solve":
-        lengths = given["const_lengths"]
-        start = lengths.matvec + lengths.vecmat
-        own = inputs[start : start + lengths.solve]
-        return call(given["jaxprs"].solve, [*own, *inputs[sum(lengths) :]], rules)
+        # It holds four functions, of which only `solve` gives the value. The inputs are the
+        # constants of each function in turn, and then the right-hand side.
+        lengths = params["const_lengths"]
+        _, constants, _ = _split(inputs, lengths.matvec + lengths.vecmat, lengths.solve)
+        right_hand_side = inputs[sum(lengths) :]
+        return call(params["jaxprs"].solve, [*constants, *right_hand_side], rules)
+
     return apply(equation, *inputs)
 
 
-def _open_scan(equation: Any, inputs: list[Any], rules: Rules) -> list[Any]:
+def _scan(equation: JaxprEqn, inputs: list[Array], rules: Rules) -> list[Array]:
+    """A scan's inputs are constants, the state, and the arrays that it scans over, in that order.
+
+    Its outputs are the state, and the stacked arrays. The groups are told apart by their shapes:
+    an array that is scanned over or stacked has one more axis outside the body than inside it.
+    """
     body = equation.params["jaxpr"]
 
-    def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
-        # What is scanned over comes last, and has one more axis outside the body than inside.
-        return sum(a.aval.ndim == b.ndim for a, b in zip(outside, inside, strict=True))
+    def num_unstacked(outside: Sequence[Atom], inside: Sequence[ShapedArray]) -> int:
+        pairs = zip(array_types(outside), inside, strict=True)
+        return sum(outer.ndim == within.ndim for outer, within in pairs)
 
-    carried = unstacked(equation.outvars, body.out_avals)
-    shared = unstacked(equation.invars, body.in_avals) - carried
+    state_size = num_unstacked(equation.outvars, body.out_avals)
+    num_constants = num_unstacked(equation.invars, body.in_avals) - state_size
+    constants, start, scanned = _split(inputs, num_constants, state_size)
 
-    def step(state: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = call(body, [*inputs[:shared], *state, *row], rules)
-        return results[:carried], results[carried:]
+    def step(state: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = call(body, [*constants, *state, *row], rules)
+        return results[:state_size], results[state_size:]
 
     state, stacked = jax.lax.scan(
-        step,
-        inputs[shared : shared + carried],
-        inputs[shared + carried :],
-        length=equation.params["length"],
-        reverse=equation.params["reverse"],
+        step, start, scanned, length=equation.params["length"], reverse=equation.params["reverse"]
     )
     return [*state, *stacked]
+
+
+def _split(
+    values: Sequence[Array], first_size: int, second_size: int
+) -> tuple[list[Array], list[Array], list[Array]]:
+    """Two groups of these sizes, and the rest."""
+    end = first_size + second_size
+    return list(values[:first_size]), list(values[first_size:end]), list(values[end:])
