@@ -15,33 +15,44 @@ from flowlib.simulation import SequentialFit
 from flowlib.widgets import choices
 from flowlib.widgets.host import exporting
 
-Writer = Callable[[Path], object]
-
 
 def buttons(result: Result) -> mo.Html:
-    """One for `flowlib.load`, and one for ArviZ."""
+    """Two buttons: one file for `flowlib.load`, and one for ArviZ.
+
+    Args:
+        result: What a sampler returned.
+    """
+
+    def write_netcdf(path: Path) -> None:
+        result.to_arviz().to_netcdf(str(path))
+
+    write_result = functools.partial(save, flow=result)
     return choices.row(
-        _button(
-            "the result, for flowlib.load", "result.safetensors", lambda path: save(path, result)
-        ),
-        _button(
-            "netCDF, for ArviZ", "result.nc", lambda path: result.to_arviz().to_netcdf(str(path))
-        ),
+        _button("the result, for flowlib.load", "result.safetensors", write_result),
+        _button("netCDF, for ArviZ", "result.nc", write_netcdf),
     )
 
 
 def flows(by_name: Mapping[str, Flow]) -> mo.Html:
-    """One for each flow, in a file for `flowlib.load`."""
-    return choices.row(
-        *(
-            _button(f"the {name} flow", f"{name}.safetensors", functools.partial(save, flow=flow))
-            for name, flow in by_name.items()
-        )
-    )
+    """A button for each flow, with a file for `flowlib.load`.
+
+    Args:
+        by_name: The flows, by the names of their buttons and files.
+    """
+    controls = [
+        _button(f"the {name} flow", f"{name}.safetensors", functools.partial(save, flow=flow))
+        for name, flow in by_name.items()
+    ]
+    return choices.row(*controls)
 
 
 def posterior(fit: SequentialFit, names: Sequence[str]) -> mo.Html:
-    """One for the posterior's draws as a table, and one for the whole fit with its simulations."""
+    """Two buttons: the posterior's draws as a table, and the whole fit with its simulations.
+
+    Args:
+        fit: What `fit_sequential` returned.
+        names: The name of each parameter, for the table's header.
+    """
 
     def write_draws(path: Path) -> None:
         header = ",".join(names)
@@ -53,12 +64,13 @@ def posterior(fit: SequentialFit, names: Sequence[str]) -> mo.Html:
     )
 
 
-def _button(label: str, name: str, write: Writer) -> mo.Html:
-    """A live page makes its file when it is asked. An export has nobody to ask later."""
+def _button(label: str, name: str, write: Callable[[Path], object]) -> mo.Html:
+    """A live page makes its file when it is asked. An export must hold it from the start."""
 
     def content() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
-            write(Path(folder, name))
-            return Path(folder, name).read_bytes()
+            path = Path(folder, name)
+            write(path)
+            return path.read_bytes()
 
     return mo.download(content() if exporting() else content, name, label=label)

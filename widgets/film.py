@@ -1,40 +1,50 @@
 """Points in motion, played and scrubbed in the browser with no kernel."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import traitlets
 
 from flowlib.widgets.host import Widget
 
-FAR = 1e6  # windows from the centre, past which a point is as good as at infinity
+FAR = 1e6  # in half-widths of the window: a point this far out is as good as at infinity
 
 
 class Layer(NamedTuple):
-    """Points shaped (frame, point, coordinate), and how they are drawn.
-
-    "dots" shows the present frame, "heap" every frame so far, and "trails" the last `length`
-    frames as lines. "lines" joins each run of `length` points. Of "launched" points, only those
-    that the reader has clicked on are shown, each with its whole path.
-    """
+    """Some points, and how they are drawn."""
 
     points: np.ndarray
+    """Shaped (frame, point, coordinate)."""
     colour: str
+    """As CSS writes one."""
     style: Literal["dots", "heap", "trails", "lines", "launched"] = "dots"
+    """
+    - "dots" shows the present frame.
+    - "heap" shows every frame so far.
+    - "trails" joins each point's last `length` frames by a line.
+    - "lines" joins each run of `length` points of the present frame.
+    - "launched" shows only the points that the reader has clicked on, each with its whole path.
+    """
     length: int = 1
+    """Of a trail or a line."""
     panel: int = 0
+    """The index of the panel that they are drawn in."""
 
 
 class Shot(NamedTuple):
-    """A part of a film. Its captions are shown in turn, over equal shares of its time."""
+    """A part of a film."""
 
     title: str
+    """Its name among the film's shots."""
     layers: Sequence[Layer]
+    """What it shows, from the back to the front."""
     captions: Sequence[str]
+    """Shown in turn, over equal shares of its time."""
     window: np.ndarray
     """The least and the greatest value in view, shaped (2, coordinate)."""
     seconds: float
+    """How long it plays."""
     glide: bool = True
     """Whether a point is the same one from frame to frame, and so can move smoothly."""
 
@@ -66,17 +76,23 @@ class Film(Widget):
         outline: Sequence[np.ndarray] = (),
         at_end: bool = False,
     ) -> None:
-        # Points travel in float32, in units of the last window, so that no digit of it is lost.
+        # Points travel in float32. They are measured from the last shot's window, or those of a
+        # narrow posterior far from the origin would lose their digits.
         low, high = shots[-1].window
-        centre, half = (low + high) / 2, (high - low) / 2
+        centre = (low + high) / 2
+        half = (high - low) / 2
 
         def units(points: np.ndarray) -> np.ndarray:
             return np.nan_to_num((points - centre) / half, nan=FAR).clip(-FAR, FAR)
 
-        def packed(layer: Layer) -> dict[str, Any]:
+        def packed_layer(layer: Layer) -> dict[str, object]:
             frames, count, _ = layer.points.shape
             points = units(layer.points).astype("<f4").tobytes()
             return layer._asdict() | {"points": points, "frames": frames, "count": count}
+
+        def packed_shot(shot: Shot) -> dict[str, object]:
+            layers = [packed_layer(layer) for layer in shot.layers]
+            return shot._asdict() | {"layers": layers, "window": units(shot.window).tolist()}
 
         reel = {
             "names": list(names),
@@ -86,13 +102,9 @@ class Film(Widget):
             "outline": [((line - centre[:2]) / half[:2]).tolist() for line in outline],
             "axes": axes,
             "atEnd": at_end,
-            "shots": [
-                shot._asdict()
-                | {"layers": [*map(packed, shot.layers)], "window": units(shot.window).tolist()}
-                for shot in shots
-            ],
+            "shots": [packed_shot(shot) for shot in shots],
         }
         super().__init__(_reel=reel)
 
-    def set_state(self, sync_data: dict[str, Any]) -> None:
-        """The browser has nothing to say."""
+    def set_state(self, sync_data: dict[str, object]) -> None:
+        """Ignore the browser, which has nothing to set."""

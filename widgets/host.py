@@ -8,12 +8,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import anywidget
 
+from flowlib.runtime.progress import in_marimo
+
 HERE = Path(__file__).parent
 
+# Wraps a front end named `widget`, so that it adds its own style sheet when it is shown.
 _STYLED = """
 export default {
   render(context) {
@@ -30,19 +32,25 @@ class Widget(anywidget.AnyWidget):
     """A widget whose front end is several of the JavaScript modules in this folder."""
 
     _modules: tuple[str, ...]
+    """Their names, each after those that it imports."""
     _sheet = ""
-    """Its style sheet. As `_css` it would be lost when marimo's editor is reloaded."""
+    """The file of its style sheet. As `_css` it would be lost when marimo's editor is reloaded."""
 
-    def __init__(self, **traits: Any) -> None:
+    def __init__(self, **traits: object) -> None:
+        # anywidget takes a single module, so these are joined, less their imports of each other.
         sources = [(HERE / f"{name}.js").read_text(encoding="utf-8") for name in self._modules]
         code = re.sub(r'^import .* from "\./.*\n', "", "\n".join(sources), flags=re.MULTILINE)
+
         if self._sheet:
             style = json.dumps((HERE / self._sheet).read_text(encoding="utf-8"))
             code = code.replace("export default", "const widget =") + _STYLED % style
-        if _in_marimo():
+
+        if in_marimo():
             # marimo would serve the code as a file that it deletes when the cell runs again, which
-            # can be before the browser has fetched it. Jupyter takes no such address.
-            code = f"data:text/javascript;base64,{base64.b64encode(code.encode()).decode()}"
+            # can be before the browser has fetched it. Jupyter does not accept a data URL.
+            encoded = base64.b64encode(code.encode()).decode()
+            code = f"data:text/javascript;base64,{encoded}"
+
         self._esm = code
         super().__init__(**traits)
 
@@ -55,8 +63,9 @@ def weakly(method: Callable[[], object]) -> Callable[..., None]:
     reference = weakref.WeakMethod(method)
 
     def handle(widget: object, message: object, buffers: object) -> None:
-        if (alive := reference()) is not None:
-            alive()
+        living_method = reference()
+        if living_method is not None:
+            living_method()
 
     return handle
 
@@ -68,13 +77,10 @@ def exporting() -> bool:
 
         mo.stop(not (button.value or exporting()))
     """
-    if not _in_marimo():
+    if not in_marimo():
         return False
     # A live session has a request when it runs cells, but none when it handles a widget's message.
+    # So a request is remembered, once one has been seen.
     if sys.modules["marimo"].app_meta().request:
         _browser_seen.set()
     return not _browser_seen.is_set()
-
-
-def _in_marimo() -> bool:
-    return "marimo" in sys.modules and sys.modules["marimo"].running_in_notebook()

@@ -1,23 +1,28 @@
 """Sampling a function of a square where it varies, so that a browser can interpolate it.
 
-The square [−1, 1]² is a lattice of `SIDE` steps, tiled by `CELLS`² quadtrees. A cell is split
-exactly when all nine nodes of its 3×3 stencil are present, so the nodes alone describe the trees.
-`mesh.js` reads them.
+The square [−1, 1]² is a lattice of `SIDE` steps, tiled by `CELLS`² quadtrees. The function is
+evaluated on each cell's *stencil*: the 3×3 nodes at its corners, the middles of its sides and its
+centre. Those nine values are a *patch*. Where a patch is far from what its corners predict, each
+quarter of the cell gets a stencil of its own.
+
+A cell is split exactly when all nine nodes of its stencil are present, so the nodes alone describe
+the trees. `mesh.js` reads them.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 CELLS = 28
-SIDE = CELLS * 2**7
+SIDE = CELLS * 2**7  # so that a cell can be halved seven times
 ROUND = 400  # cells split at a time
 
 _STENCIL = np.stack(np.meshgrid(range(3), range(3), indexing="ij"), axis=-1)
-_BILINEAR = np.array([[1, 0, 0], [0.5, 0, 0.5], [0, 0, 1]])
+_BILINEAR = np.array([[1, 0, 0], [0.5, 0, 0.5], [0, 0, 1]])  # three points, from the outer two
 
-Roughness = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Roughness: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""`roughness(patches, centres)` is over 1 for each cell that is not yet fine enough."""
 
 
 def sample(
@@ -26,40 +31,62 @@ def sample(
     budget: int,
     line: bool,
     roughness: Roughness | None = None,
-) -> dict[str, Any]:
-    """At most `budget` nodes and their values, with the roughest cells split first.
+) -> dict[str, object]:
+    """Nodes and their values, as `mesh.js` takes them. The roughest cells are split first.
 
-    `evaluate` takes points shaped (n, 2) and returns rows that begin with a log density. Cells
-    are split until its picture is smooth, and until `roughness(patches, centres)` is below 1 for
-    their 3×3 patches of rows. With `line`, only the bottom edge of the square is covered.
+    Args:
+        evaluate: From points shaped (n, 2) to rows that each begin with a log density. Cells are
+            split until the picture of that density is smooth.
+        budget: The most nodes to evaluate.
+        line: Whether to cover only the bottom edge of the square, for a function of one variable.
+        roughness: A further reason to split a cell.
     """
-    size = SIDE // CELLS
-    cells = np.array([(i, j, 1) for i in range(CELLS) for j in range(1 if line else CELLS)]) * size
+    # A cell is a row of three numbers on the lattice: its lower left corner, and its width.
+    full_width = SIDE // CELLS
+    num_rows = 1 if line else CELLS
+    cells = full_width * np.array([(i, j, 1) for i in range(CELLS) for j in range(num_rows)])
     quarters = np.array([(0, 0), (1, 0)] if line else [(0, 0), (1, 0), (0, 1), (1, 1)])
-    keys, rows = np.zeros(0, int), []
-    waiting, urgency = np.zeros((0, 3), int), np.zeros(0)
-    while len(cells):
-        halves = cells[:, 2] // 2
-        stencils = (cells[:, None, None, :2] + _STENCIL * halves[:, None, None, None]) @ [1, 2**16]
-        new = np.setdiff1d(stencils, keys)
-        keys = np.concatenate([keys, new])
-        rows.append(evaluate(2 * _nodes(new).astype(float) / SIDE - 1))
-        values, order = np.concatenate(rows), np.argsort(keys)
-        patches = values[order[np.searchsorted(keys, stencils, sorter=order)]]
-        top = _brightest(rows[0][:, 0], values[:, 0])
 
-        score = _blur(patches[..., 0] - top) * cells[:, 2] / size
-        score *= 30 if line else 1  # a curve shows a kink that a shade would hide
+    keys = np.zeros(0, int)  # of the nodes so far
+    batches = []  # of their values, one for each round
+    queue = np.zeros((0, 3), int)  # cells that wait to be split
+    priorities = np.zeros(0)
+
+    while len(cells):
+        corners = cells[:, :2]
+        widths = cells[:, 2]
+        halves = widths // 2
+
+        # Evaluate those nodes of the stencils that no neighbour or parent has had already.
+        stencils = _keys(corners[:, None, None] + _STENCIL * halves[:, None, None, None])
+        new_keys = np.setdiff1d(stencils, keys)
+        keys = np.concatenate([keys, new_keys])
+        batches.append(evaluate(_in_square(_nodes(new_keys))))
+        values = np.concatenate(batches)
+        order = np.argsort(keys)
+        patches = values[order[np.searchsorted(keys, stencils, sorter=order)]]
+
+        top = _brightest(batches[0][:, 0], values[:, 0])
+        error = _shade_error(patches[..., 0] - top) * widths / full_width
+        if line:
+            error *= 30  # a curve shows a kink that a shade would hide
         if roughness is not None:
-            score = np.fmax(score, roughness(patches, 2 * (cells[:, :2].T + halves).T / SIDE - 1))
-        rough = (score > 1) & (halves > 1)
-        # Urgency is capped, or one tear would take the whole budget before the next got any.
+            error = np.fmax(error, roughness(patches, _in_square(corners + halves[:, None])))
+
+        # The error is capped, or one discontinuity would take the budget before the next got any.
+        priority = np.minimum(error, 4) * halves
+        is_rough = (error > 1) & (halves > 1)
         for quarter in quarters:
-            corners = cells[rough, :2] + quarter * halves[rough, None]
-            waiting = np.concatenate([waiting, np.column_stack([corners, halves[rough]])])
-            urgency = np.concatenate([urgency, (np.minimum(score, 4) * halves)[rough]])
-        now, later = np.split(np.argsort(-urgency), [np.clip((budget - len(keys)) // 5, 0, ROUND)])
-        cells, waiting, urgency = waiting[now], waiting[later], urgency[later]
+            children = np.column_stack([corners + quarter * halves[:, None], halves])
+            queue = np.concatenate([queue, children[is_rough]])
+            priorities = np.concatenate([priorities, priority[is_rough]])
+
+        # A cell's corners are known already, so it costs at most five more nodes.
+        affordable = np.clip((budget - len(keys)) // 5, 0, ROUND)
+        now, later = np.split(np.argsort(-priorities), [affordable])
+        cells = queue[now]
+        queue = queue[later]
+        priorities = priorities[later]
 
     values[:, 0] -= top  # float32 would lose the digits of a large log density
     with np.errstate(over="ignore"):
@@ -74,25 +101,40 @@ def bilinear_error(patches: np.ndarray) -> np.ndarray:
     return np.abs(patches - predicted).reshape(len(patches), -1).max(1)
 
 
+def _keys(nodes: np.ndarray) -> np.ndarray:
+    """Each node as one integer, so that NumPy can sort and search them."""
+    return nodes @ [1, 2**16]
+
+
 def _nodes(keys: np.ndarray) -> np.ndarray:
     return np.column_stack([keys % 2**16, keys // 2**16])
 
 
-def _brightest(even: np.ndarray, every: np.ndarray) -> float:
-    """The log density drawn at full colour, from the evenly spaced nodes and from all of them.
+def _in_square(nodes: np.ndarray) -> np.ndarray:
+    return 2 * nodes / SIDE - 1
 
-    A thin ridge may not leave the rest of a panel blank, nor a lone narrow peak flood it.
+
+def _brightest(on_even_grid: np.ndarray, everywhere: np.ndarray) -> float:
+    """The log density that is drawn at full colour.
+
+    It is a high quantile, so that a thin ridge does not leave the rest of a panel blank. But it is
+    within 5 of the maximum, or a lone narrow peak would flood the panel with colour.
     """
-    even, every = even[np.isfinite(even)], every[np.isfinite(every)]
-    return float(max(np.quantile(even, 0.995), every.max() - 5)) if len(even) else 0.0
+    on_even_grid = on_even_grid[np.isfinite(on_even_grid)]
+    if not len(on_even_grid):
+        return 0.0
+    peak = everywhere[np.isfinite(everywhere)].max()
+    return float(max(np.quantile(on_even_grid, 0.995), peak - 5))
 
 
-def _blur(patches: np.ndarray) -> np.ndarray:
+def _shade_error(patches: np.ndarray) -> np.ndarray:
     """How wrong a cell's shade, √density, could be, in steps that the eye can just tell apart.
 
     The error is taken in the logarithm, which reveals a narrow peak from the nodes around it.
     """
     patches = np.nan_to_num(patches, nan=-1e9, neginf=-1e9, posinf=0).clip(-1e9, 1e9)
-    best, error = patches.max((1, 2)), bilinear_error(patches)
-    high, low = (np.exp(0.5 * np.minimum(best + sign * error, 0)) for sign in (1, -1))
-    return (high - low) / 0.04
+    highest = patches.max((1, 2))
+    error = bilinear_error(patches)
+    upper = np.exp(0.5 * np.minimum(highest + error, 0))
+    lower = np.exp(0.5 * np.minimum(highest - error, 0))
+    return (upper - lower) / 0.04

@@ -8,11 +8,16 @@ import traitlets
 
 from flowlib.widgets.host import Widget, weakly
 
-TAIL, MARGIN = 0.005, 0.2  # the share of the draws beyond each side of a frame, and its margin
+TAIL = 0.005  # the share of the draws that a picture may leave out at each side
+MARGIN = 0.2  # around the rest, as a share of their range
 
 
 class Monitor(Widget):
-    """The method `pressed` is called when the reader presses the button."""
+    """What a cell shows while it runs.
+
+    Args:
+        pressed: A method to call when the reader presses the button. Its object is not kept alive.
+    """
 
     _modules = ("dom", "monitor")
     _sheet = "monitor.css"
@@ -37,19 +42,29 @@ class Monitor(Widget):
         points = points[np.isfinite(points).all(1)]
         if not len(points):
             return
-        if points.shape[1] == 1:  # spread out, so that their density can be seen
-            points = np.column_stack([points, np.linspace(0, 1, len(points))])
-        low, high = np.quantile(points, [TAIL, 1 - TAIL], axis=0)
-        half = np.maximum(high - low, 1e-300) * (0.5 + MARGIN)
-        if half.max() < 2 * half.min():  # equal scales where they cost little
-            half[:] = half.max()
-        units = (points - (low + high) / 2) / half
-        picture = {"step": int(step), "points": (127 * units.clip(-1, 1)).astype("i1").tobytes()}
+        picture = {"step": int(step), "points": _packed(points)}
+
+        # Each fit has a thread, and its picture goes when that thread has ended.
         with self._drawing:
+            self._by_thread[threading.get_ident()] = picture
             alive = {thread.ident for thread in threading.enumerate()}
-            pictures = self._by_thread | {threading.get_ident(): picture}
-            self._by_thread = {own: shown for own, shown in pictures.items() if own in alive}
+            for ended in self._by_thread.keys() - alive:
+                del self._by_thread[ended]
             self._pictures = list(self._by_thread.values())
 
     def set_state(self, sync_data: dict[str, object]) -> None:
-        """The browser sets nothing."""
+        """Ignore the browser, which has nothing to set."""
+
+
+def _packed(points: np.ndarray) -> bytes:
+    """Points in a frame that fits them, as one signed byte for each of two coordinates."""
+    if points.shape[1] == 1:  # spread out, so that their density can be seen
+        points = np.column_stack([points, np.linspace(0, 1, len(points))])
+
+    low, high = np.quantile(points, [TAIL, 1 - TAIL], axis=0)
+    half = np.maximum(high - low, 1e-300) * (0.5 + MARGIN)
+    if half.max() < 2 * half.min():  # equal scales where they cost little
+        half[:] = half.max()
+
+    units = (points - (low + high) / 2) / half
+    return (127 * units.clip(-1, 1)).astype("i1").tobytes()

@@ -1,4 +1,8 @@
-"""The part of a lesson that lives in the browser: its address, its dimming, and its presence."""
+"""The part of a lesson that lives in the browser.
+
+It keeps the reader's choices in the page's address, dims the cells that are out of date, and tells
+Python whether the reader is still there.
+"""
 
 import weakref
 from collections.abc import Iterable
@@ -24,14 +28,18 @@ class Page(Widget):
     """The cells that are being computed, and those that wait for them. They are dimmed."""
     _style = traitlets.Unicode((HERE / "page.css").read_text(encoding="utf-8")).tag(sync=True)
     _dependants = traitlets.Dict().tag(sync=True)
+    """For the id of each control, the cells that depend on it."""
     _heard = traitlets.Int().tag(sync=True)
+    """How many changes of a control Python has dealt with."""
     _chosen_here = traitlets.Dict().tag(sync=True)
+    """The last choice that Python made for the reader."""
 
     def __init__(self) -> None:
         super().__init__()
         self.choices: dict[str, Choice] = {}
         """What has been chosen since the page was opened, by the name in the address."""
-        self._unanswered: int | None = None  # until the widget is shown, which it may never be
+        # None until the widget is shown, which it may never be.
+        self._unanswered: int | None = None
         self.on_msg(weakly(self._answered))
         _pages[mo.query_params()] = self
 
@@ -65,8 +73,8 @@ class Page(Widget):
 
     def show_in_address(self, name: str, choice: Choice) -> None:
         """Put a choice that Python has made in the address."""
-        # With the count of changes, the same choice made again is still news to the browser.
+        # A trait is sent only if it changes. With the count, a repeated choice is sent again.
         self._chosen_here = {"name": name, "choice": choice, "after": self._heard}
 
     def set_state(self, sync_data: dict[str, object]) -> None:
-        """The browser sets nothing."""
+        """Ignore the browser, which has nothing to set."""

@@ -9,7 +9,10 @@ from flowlib.widgets.host import Widget
 
 SIDE = 128  # pixels across the ink that Python is given
 PEN = 0.045  # the radius of a preset's line, where the pad runs from −1 to 1
-MAX_MEGABYTES, MAX_MEGAPIXELS = 25, 60  # of a picture file
+
+# Limits on a picture file.
+MAX_MEGABYTES = 25
+MAX_MEGAPIXELS = 60
 
 
 class Sketch(Widget):
@@ -46,7 +49,7 @@ class Sketch(Widget):
 
 
 def _arc(centre: complex, radius: float, start: float = 0, end: float = 1) -> np.ndarray:
-    """Points on a circle, as complex numbers. Its ends are given in whole turns."""
+    """Points on a circle, as complex numbers. Its ends are given in revolutions."""
     return centre + radius * np.exp(2j * np.pi * np.linspace(start, end, 200))
 
 
@@ -60,8 +63,8 @@ def _face() -> list[np.ndarray]:
 
 
 def _spiral() -> list[np.ndarray]:
-    turns = np.sqrt(np.linspace(0.02, 5, 800))
-    return [0.38 * turns * np.exp(2j * np.pi * turns)]
+    revolutions = np.sqrt(np.linspace(0.02, 5, 800))  # the root spaces the points evenly
+    return [0.38 * revolutions * np.exp(2j * np.pi * revolutions)]
 
 
 def _moons() -> list[np.ndarray]:
@@ -77,6 +80,7 @@ def _dots() -> list[np.ndarray]:
     return [_arc(centre, 0.04) for centre in 0.7 * np.exp(2j * np.pi * np.arange(8) / 8)]
 
 
+# Each gives a drawing's strokes. A stroke is an array of closely spaced points, as complex numbers.
 PRESETS: dict[str, Callable[[], list[np.ndarray]]] = {
     "face": _face,
     "spiral": _spiral,
@@ -87,11 +91,17 @@ PRESETS: dict[str, Callable[[], list[np.ndarray]]] = {
 
 
 def preset(name: str) -> np.ndarray:
-    """The ink of one of `PRESETS`."""
+    """The ink of a ready-made drawing, as `Sketch` takes it.
+
+    Args:
+        name: One of `PRESETS`.
+    """
     if name not in PRESETS:
         raise ValueError(f"name must be one of {list(PRESETS)}; got {name!r}.")
+
     across = (np.arange(SIDE) + 0.5) * 2 / SIDE - 1
     pixels = (across - 1j * across[:, None]).astype(np.complex64)
-    strokes = (stroke.astype(np.complex64) for stroke in PRESETS[name]())
-    distance = np.min([np.abs(pixels[..., None] - own).min(-1) for own in strokes], axis=0)
+    strokes = [stroke.astype(np.complex64) for stroke in PRESETS[name]()]
+    to_each_stroke = [np.abs(pixels[..., None] - stroke).min(-1) for stroke in strokes]
+    distance = np.min(to_each_stroke, axis=0)
     return ((PEN - distance) * SIDE / 2 + 0.5).clip(0, 1)  # an edge is one pixel wide

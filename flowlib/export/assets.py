@@ -9,6 +9,8 @@ import shutil
 from pathlib import Path
 
 _HERE = Path(__file__).parent
+# Such as `from"./cell.js"` or `import("./cell.js")`. Its groups are the keyword, the quote mark and
+# the file's name.
 _RELATIVE_IMPORT = re.compile(r"""(\bfrom|\bimport\(?)(["`])\./([\w.-]+\.js)\2""")
 
 
@@ -18,8 +20,13 @@ def folder_name() -> str:
 
 
 def write(folder: Path) -> None:
-    """Write the front end twice: as files for a web server, and packed for opening from disk."""
-    source = Path(str(importlib.metadata.distribution("marimo").locate_file("marimo/_static")))
+    """Write the front end twice: as files for a web server, and packed for opening from disk.
+
+    A browser will not import JavaScript modules from disk, though it will run a plain script. So
+    `from_disk.js` is one such script, with all of the modules inside it.
+    """
+    marimo = importlib.metadata.distribution("marimo")
+    source = Path(str(marimo.locate_file("marimo/_static")))
     # Not copytree, which would carry over the permissions of a read-only installation.
     for path in source.rglob("*"):
         if path.is_file() and path.suffix not in (".html", ".md"):
@@ -27,8 +34,10 @@ def write(folder: Path) -> None:
             destination.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, destination)
     shutil.copyfile(_HERE / "page.css", folder / "assets" / "flowlib.css")
+
     loader = (_HERE / "from_disk.js").read_text(encoding="utf-8")
-    script = f'{loader}\nloadFromDisk("{_pack(folder / "assets")}");\n'
+    packed = _pack(folder / "assets")
+    script = f'{loader}\nloadFromDisk("{packed}");\n'
     (folder / "from_disk.js").write_text(script, encoding="utf-8")
 
 
@@ -40,4 +49,7 @@ def _pack(folder: Path) -> str:
         # Nothing needs preloading, and the attempt would be refused.
         code = re.sub(r"__vite__mapDeps\(\[[\d,]*\]\)", "[]", code)
         files[path.name] = code.replace("import.meta.url", "globalThis.marimoAssetsUrl")
-    return base64.b64encode(gzip.compress(json.dumps(files).encode(), 3, mtime=0)).decode()
+
+    # With no timestamp, the same files always pack to the same bytes.
+    compressed = gzip.compress(json.dumps(files).encode(), compresslevel=3, mtime=0)
+    return base64.b64encode(compressed).decode()

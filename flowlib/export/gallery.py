@@ -14,7 +14,9 @@ class Card(NamedTuple):
     """A notebook's title and description, from `[tool.marimo.opengraph]` in its header."""
 
     title: str
+    """It comes first, so that cards sort by their titles."""
     description: str
+    """What the index says under the title. It may be empty."""
     stem: str
     """The name of its file, without the ending."""
 
@@ -23,13 +25,16 @@ def card(notebook: Path) -> Card:
     """The notebook's card. One with no header is named after its file."""
     lines = notebook.read_text(encoding="utf-8-sig").splitlines()
     header = _HEADER.search("\n".join(line.rstrip() for line in lines))
+    toml = re.sub(r"(?m)^# ?", "", header[1]) if header else ""
     try:
-        found = tomllib.loads(re.sub(r"(?m)^# ?", "", header[1])) if header else {}
+        settings = tomllib.loads(toml)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"The script header of {notebook} is not valid TOML: {error}.") from None
-    given = found.get("tool", {}).get("marimo", {}).get("opengraph", {})
-    title = given.get("title", notebook.stem.replace("_", " ").capitalize())
-    return Card(str(title), str(given.get("description", "")), notebook.stem)
+
+    opengraph = settings.get("tool", {}).get("marimo", {}).get("opengraph", {})
+    title = opengraph.get("title", notebook.stem.replace("_", " ").capitalize())
+    description = opengraph.get("description", "")
+    return Card(str(title), str(description), notebook.stem)
 
 
 def notebooks() -> list[Path]:
@@ -44,9 +49,10 @@ def copy(folder: Path) -> tuple[list[Path], list[Path]]:
     folder.mkdir(parents=True, exist_ok=True)
     written, kept = [], []
     for notebook in notebooks():
-        destination, source = folder / notebook.name, notebook.read_bytes()
+        destination = folder / notebook.name
+        source = notebook.read_bytes()
         try:
-            with destination.open("xb") as file:
+            with destination.open("xb") as file:  # which never replaces a user's edited copy
                 file.write(source)
             written.append(destination)
         except FileExistsError:
