@@ -31,13 +31,25 @@ COLOURS = {
 
 
 def colour(method: str) -> str:
-    """A method's colour. Any other name gets one of the same colours, and always the same one."""
+    """A method's colour, as text such as "#e69f00".
+
+    Args:
+        method: A key of `COLOURS`. Any other name gets one of the same colours, and always the
+            same one.
+    """
     if method in COLOURS:
         return COLOURS[method]
-    hues = [hue for name, hue in COLOURS.items() if name != "truth"]
-    return hues[zlib.crc32(str(method).encode()) % len(hues)]
+    choices = [value for name, value in COLOURS.items() if name != "truth"]
+    checksum = zlib.crc32(str(method).encode())  # Python's `hash` differs between processes
+    return choices[checksum % len(choices)]
 
 
 def shades(method: str) -> LinearSegmentedColormap:
-    """A colour map from clear to a method's colour, so that zero is the page in either theme."""
-    return LinearSegmentedColormap.from_list(method, [to_rgba(colour(method), a) for a in (0, 1)])
+    """A colour map from transparent to a method's colour, so that zero is the page in either theme.
+
+    Args:
+        method: As for `colour`.
+    """
+    transparent = to_rgba(colour(method), alpha=0)
+    opaque = to_rgba(colour(method), alpha=1)
+    return LinearSegmentedColormap.from_list(method, [transparent, opaque])

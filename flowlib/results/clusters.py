@@ -1,116 +1,182 @@
-"""Telling modes apart from draws alone, in all coordinates jointly."""
+"""Telling modes apart from draws alone, in all coordinates jointly.
+
+Two tests complement each other. A *valley* is a stretch of one coordinate where the draws are much
+sparser than on either side, which shows modes of any width. The *separation* of two groups of draws
+is measured along the best direction, which shows modes that no single coordinate tells apart.
+
+Throughout, x holds all the draws, shaped (draw, dim), and a *group* is an array of indices into it.
+"""
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
+from flowlib.results.statistics import thinned
 from flowlib.runtime import robust
 
 VALLEY_DEPTH = 16.0  # a valley is this many times less dense than the densest spot on each side
-LEAST_WINDOW = 10  # draws over which a density is measured
-WINDOWS = 150  # into which many draws are divided instead
-# The distance between two groups' medians over the sum of their spreads. Neighbouring tiles of one
+LEAST_WINDOW = 10  # consecutive sorted draws, over which a density is measured
+WINDOWS = 150  # a large group's window is instead this many times smaller than the group
+MOST_DRAWS = 20_000  # that are sorted to find a valley
+
+# The distance between two groups' medians over the sum of their spreads. Neighbouring pieces of one
 # smooth density have at most 1.7, and equal normals at 2.5 have a valley 11 times less dense.
 SEPARATED = 2.5
 NEIGHBOURS = 8  # nearest groups with which each is compared
+DRAWS_PER_DIMENSION = 5  # that a group needs for its covariance to be estimated
 LEAST_GROUP = 10  # draws; a smaller group has no spread to speak of
 FAR = 8.0  # spreads from every other group, at which a smaller one is a mode all the same
-MOST_DRAWS = 20_000  # that are sorted to find a valley
 
 
 def label_modes(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The mode of each row, numbered from 0 by size.
+    """The mode of each draw, numbered from 0 in order of falling size.
 
-    `groups` is a first division, such as by chain or by a flow's component. Groups are cut at
-    valleys, joined where they touch, and cut again where joining has bridged a valley.
+    Groups are split at valleys, merged where they touch, and split again where merging has bridged
+    a valley.
+
+    Args:
+        x: The draws, shaped (draw, dim).
+        groups: A first label for each draw, such as its chain or its component of a mixture.
     """
-    cells = [np.flatnonzero(groups == label) for label in np.unique(groups)]
-    cells = _joined(x, [part for cell in cells for part in _cut(x, cell)])
-    cells = [part for cell in cells for part in _cut(x, cell)]
+    initial = [np.flatnonzero(groups == label) for label in np.unique(groups)]
+    pieces = _split_at_valleys(x, initial)
+    modes = _split_at_valleys(x, _merged(x, pieces))
+
     labels = np.empty(len(x), int)
-    for label, cell in enumerate(sorted(cells, key=len, reverse=True)):
-        labels[cell] = label
+    for label, mode in enumerate(sorted(modes, key=len, reverse=True)):
+        labels[mode] = label
     return labels
 
 
 def cut_at_gaps(x: np.ndarray, periods: np.ndarray) -> np.ndarray:
-    """Rows whose periodic coordinates have their seam in their widest gap, and so split no mode."""
-    x = x.copy() if periods.any() else x
+    """The draws, with each angle rotated so that it wraps around in the widest gap between them.
+
+    Otherwise a mode that straddles the angle 0 would look like two.
+
+    Args:
+        x: The draws, shaped (draw, dim).
+        periods: The period of each coordinate, or 0 if it is not an angle.
+    """
+    if not periods.any():
+        return x
+
+    x = x.copy()
     for axis in np.flatnonzero(periods):
-        angles = np.sort(x[:, axis] % periods[axis])
-        gaps = np.diff(angles, prepend=angles[-1] - periods[axis])
-        x[:, axis] = (x[:, axis] - angles[gaps.argmax()] + gaps.max() / 2) % periods[axis]
+        period = periods[axis]
+        angles = np.sort(x[:, axis] % period)
+        gaps = np.diff(angles, prepend=angles[-1] - period)
+        end_of_gap = angles[gaps.argmax()]
+        x[:, axis] = (x[:, axis] - end_of_gap + gaps.max() / 2) % period
     return x
 
 
-def _cut(x: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-    """These rows, divided at the deepest valley of any coordinate until none is left.
+def _split_at_valleys(x: np.ndarray, groups: list[np.ndarray]) -> list[np.ndarray]:
+    """The groups, each divided at its deepest valley, again and again until none is left."""
+    pieces = []
+    for group in groups:
+        valley = _deepest_valley(x[thinned(group, MOST_DRAWS)])
+        if valley is None:
+            pieces.append(group)
+            continue
+        axis, boundary = valley
+        is_below = x[group, axis] <= boundary
+        pieces += _split_at_valleys(x, [group[is_below], group[~is_below]])
+    return pieces
 
-    Density is read from the spacing of the sorted draws, so modes of any width are told apart.
+
+def _deepest_valley(points: np.ndarray) -> tuple[int, float] | None:
+    """The coordinate that has the deepest valley and the value at which to split it, if any does.
+
+    The density is read from the spacing of the sorted draws, so there is no bandwidth to choose.
     """
-    points = x[rows[:: -(-len(rows) // MOST_DRAWS)]]
-    points = points[np.append(True, (points[1:] != points[:-1]).any(1))]  # a chain can stand still
+    # A rejected proposal repeats a draw, and repeats would look like a spike of density.
+    has_moved = (points[1:] != points[:-1]).any(1)
+    points = points[np.append(True, has_moved)]
     window = max(LEAST_WINDOW, len(points) // WINDOWS)
     if len(points) < 3 * window:
-        return [rows]
+        return None
+
+    # The density is inversely proportional to the length that a window of draws spans.
     ordered = np.sort(points.T, axis=1)
     spans = ordered[:, window:] - ordered[:, :-window]
-    left = np.minimum.accumulate(spans, axis=1)
-    right = np.minimum.accumulate(spans[:, ::-1], axis=1)[:, ::-1]
+    shortest_on_left = np.minimum.accumulate(spans, axis=1)
+    shortest_on_right = np.minimum.accumulate(spans[:, ::-1], axis=1)[:, ::-1]
     with np.errstate(all="ignore"):
-        depths = np.nan_to_num(spans / np.maximum(left, right), posinf=0)
+        depths = np.nan_to_num(spans / np.maximum(shortest_on_left, shortest_on_right), posinf=0)
+
     axis, start = np.unravel_index(depths.argmax(), depths.shape)
     if depths[axis, start] < VALLEY_DEPTH:
-        return [rows]
+        return None
     valley = ordered[axis, start : start + window + 1]
-    below = x[rows, axis] <= valley[np.diff(valley).argmax()]
-    return [*_cut(x, rows[below]), *_cut(x, rows[~below])]
+    widest_gap = np.diff(valley).argmax()
+    return int(axis), valley[widest_gap]
 
 
-def _joined(x: np.ndarray, cells: list[np.ndarray]) -> list[np.ndarray]:
-    large = [cell for cell in cells if len(cell) >= LEAST_GROUP]
-    if len(cells) == 1 or not large:
-        return [np.concatenate(cells)]
-    centres, spreads = map(np.array, zip(*(_robust(x[cell]) for cell in large), strict=True))
-    touching = np.eye(len(large), dtype=bool)
-    for own, cell in enumerate(large):
-        distances = np.linalg.norm((centres - centres[own]) / (spreads + spreads[own]), axis=1)
-        for other in np.argsort(distances)[1 : NEIGHBOURS + 1]:
-            touching[own, other] = _separation(x[cell], x[large[other]]) < SEPARATED
-    count, labels = connected_components(touching, directed=False)
-    modes = [[large[k] for k in np.flatnonzero(labels == label)] for label in range(count)]
-    for cell in (cell for cell in cells if len(cell) < LEAST_GROUP):
-        distances = np.abs((np.median(x[cell], axis=0) - centres) / spreads).max(1)
-        if (
-            distances.min() > FAR
-            and len(np.unique(x[cell, 0])) > 2
-            and _is_compact(x[cell], centres)
-        ):
-            modes.append([cell])
+def _merged(x: np.ndarray, groups: list[np.ndarray]) -> list[np.ndarray]:
+    """The groups, with those that touch merged, and most small ones given to their nearest."""
+    large = [group for group in groups if len(group) >= LEAST_GROUP]
+    small = [group for group in groups if len(group) < LEAST_GROUP]
+    if len(groups) == 1 or not large:
+        return [np.concatenate(groups)]
+
+    summaries = [_centre_and_spread(x[group]) for group in large]
+    centres = np.array([centre for centre, _ in summaries])
+    spreads = np.array([spread for _, spread in summaries])
+
+    touches = np.eye(len(large), dtype=bool)
+    for index, group in enumerate(large):
+        distances = np.linalg.norm((centres - centres[index]) / (spreads + spreads[index]), axis=1)
+        neighbours = np.argsort(distances)[1 : NEIGHBOURS + 1]  # the nearest is the group itself
+        for other in neighbours:
+            touches[index, other] = _separation(x[group], x[large[other]]) < SEPARATED
+
+    num_modes, mode_of = connected_components(touches, directed=False)
+    modes: list[list[np.ndarray]] = [[] for _ in range(num_modes)]
+    for group, label in zip(large, mode_of, strict=True):
+        modes[label].append(group)
+
+    for group in small:
+        distances = np.abs((np.median(x[group], axis=0) - centres) / spreads).max(1)
+        if distances.min() > FAR and _is_cluster(x[group], centres):
+            modes.append([group])
         else:
-            modes[labels[distances.argmin()]].append(cell)
+            modes[mode_of[distances.argmin()]].append(group)
     return [np.sort(np.concatenate(parts)) for parts in modes]
 
 
-def _is_compact(points: np.ndarray, centres: np.ndarray) -> bool:
+def _is_cluster(points: np.ndarray, centres: np.ndarray) -> bool:
     """Whether a few points lie far closer to each other than to any centre, as a tail's do not."""
-    gaps = np.abs(np.median(points, axis=0) - centres) / np.ptp(points, axis=0).clip(1e-300)
-    return bool(gaps.max(1).min() > SEPARATED)
+    num_distinct = len(np.unique(points[:, 0]))
+    if num_distinct < 3:
+        return False
+    widths = np.ptp(points, axis=0).clip(1e-300)
+    distances = np.abs(np.median(points, axis=0) - centres) / widths
+    return bool(distances.max(1).min() > SEPARATED)
 
 
 def _separation(first: np.ndarray, second: np.ndarray) -> float:
-    """How far apart two groups lie along the direction that best tells them apart."""
-    (centre, spread), (other, its_spread) = _robust(first), _robust(second)
-    unit = np.hypot(spread, its_spread)
-    first, second, direction = first / unit, second / unit, (centre - other) / unit
-    if min(len(first), len(second)) > 5 * len(unit):  # draws enough for Fisher's discriminant
+    """How far apart two sets of points lie, along the direction that best tells them apart."""
+    first_centre, first_spread = _centre_and_spread(first)
+    second_centre, second_spread = _centre_and_spread(second)
+    scale = np.hypot(first_spread, second_spread)
+    first, second = first / scale, second / scale
+    difference = (first_centre - second_centre) / scale
+
+    if min(len(first), len(second)) > DRAWS_PER_DIMENSION * len(scale):
+        # Fisher's linear discriminant.
         scatter = np.atleast_2d(np.cov(first.T) + np.cov(second.T))
-        direction = np.linalg.lstsq(scatter, direction)[0]
-    else:  # in many dimensions, any two small groups differ a little in each by chance
-        direction = direction * (np.abs(direction) >= min(1, np.abs(direction).max()))
-    (centre, spread), (other, its_spread) = _robust(first @ direction), _robust(second @ direction)
-    return float(abs(centre - other) / (spread + its_spread))
+        direction, *_ = np.linalg.lstsq(scatter, difference)
+    else:
+        # Two small groups differ a little in each coordinate by chance, and in many dimensions
+        # that adds up. So only the coordinates that differ clearly are used, or else the best one.
+        is_clear = np.abs(difference) >= min(1, np.abs(difference).max())
+        direction = difference * is_clear
+
+    first_centre, first_spread = _centre_and_spread(first @ direction)
+    second_centre, second_spread = _centre_and_spread(second @ direction)
+    return float(abs(first_centre - second_centre) / (first_spread + second_spread))
 
 
-def _robust(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    median, spread = robust.centre_and_spread(x, tail=0.25)
+def _centre_and_spread(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The median, and a spread from the interquartile range that is safe to divide by."""
+    median, spread = robust.centre_and_spread(points, tail=0.25)
     return median, np.maximum(spread, 1e-100)

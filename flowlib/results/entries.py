@@ -1,38 +1,54 @@
-"""The entries of a result's sites, such as "theta[3]": their names, and which of them vary."""
+"""The entries of a result's sites, such as "theta[3]": their names, and their draws."""
 
 import itertools
 from collections.abc import Mapping, Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flowlib.targets.posterior import entry_name
 
-# What a user calls things. A key is a site, an entry or a plate. A string is the name to show in
-# its place. A list names the entries along that plate, or along that site's first axis; a list of
-# lists does so for each of a site's axes.
 Labels = Mapping[str, str | Sequence[object]]
-Plates = Mapping[str, Sequence[str | None]]  # for each site, the plate along each of its axes
+"""What a user calls things. A key is a site, an entry or a plate.
+
+A string is the name to show in its place. A list names the entries along that plate, or along that
+site's first axis. A list of lists does so for each of a site's axes.
+"""
+Plates = Mapping[str, Sequence[str | None]]
+"""For each site, the plate along each of its axes."""
 
 
 class Entry(NamedTuple):
     """One number of a site."""
 
     site: str
-    place: tuple[int, ...]
+    """The site's name."""
+    indices: tuple[int, ...]
+    """One for each axis of the site, and so none for a scalar."""
 
     @property
     def name(self) -> str:
-        return entry_name(self.site, self.place)
+        """Such as "theta[3]"."""
+        return entry_name(self.site, self.indices)
 
     def of(self, sites: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Its draws, from those of every site."""
-        index: Any = ..., *self.place
+        """This entry's draws, out of those of every site."""
+        index: tuple[EllipsisType | int, ...] = (..., *self.indices)
         return sites[self.site][index]
 
 
+class Circle(NamedTuple):
+    """The range of an angle."""
+
+    low: float
+    """Its lower bound."""
+    period: float
+    """The length of one revolution."""
+
+
 class Naming:
-    """Finds entries by name, and names them as the user has asked.
+    """Finds entries by name, and labels them as the user has asked.
 
     Args:
         shapes: The shape of one draw of each site.
@@ -45,99 +61,139 @@ class Naming:
     ) -> None:
         if not isinstance(labels, Mapping | None):
             raise TypeError('labels must be a dict, such as {"group": ["north", "south"]}.')
-        self.shapes, self.plates = shapes, plates
-        self.axis_labels = {k: v for k, v in (labels or {}).items() if not isinstance(v, str)}
+        labels = labels or {}
+        self.shapes = shapes
+        self.plates = plates
+
+        # The lists come first, because a key such as "effect[north]" needs them to be understood.
+        lists = {name: label for name, label in labels.items() if not isinstance(label, str)}
         known = {*shapes, *itertools.chain(*plates.values())} - {None}
-        if unknown := [name for name in self.axis_labels if name not in known]:
-            raise ValueError(
-                f"labels names {unknown[0]!r}, which is none of {sorted(map(str, known))}."
-            )
-        self.axes = {site: self._axes(site) for site in shapes}
+        for name in lists:
+            if name not in known:
+                raise ValueError(
+                    f"labels names {name!r}, which is none of {sorted(map(str, known))}."
+                )
+        self.axis_labels = {site: self._axis_labels(site, lists) for site in shapes}
+
         self.renamed: dict[str | Entry, str] = {}
-        for name, label in (labels or {}).items():
-            if isinstance(label, str):
-                self.renamed[name if name in shapes else self.find("labels", name)[0]] = label
+        for name, label in labels.items():
+            if not isinstance(label, str):
+                continue
+            if name in shapes:
+                self.renamed[name] = label
+            else:
+                (entry,) = self.find("labels", name)
+                self.renamed[entry] = label
 
     def entries(self, site: str, most: int | None = None) -> list[Entry]:
-        """A site's entries in order, or the first few."""
-        places = itertools.islice(np.ndindex(self.shapes[site]), most)
-        return [Entry(site, place) for place in places]
+        """A site's entries in order, or only the first `most`."""
+        every = np.ndindex(self.shapes[site])
+        return [Entry(site, indices) for indices in itertools.islice(every, most)]
 
     def label(self, entry: Entry) -> str:
         """What to show for an entry."""
         if entry in self.renamed:
             return self.renamed[entry]
-        stem = self.renamed.get(entry.site, entry.site)
-        along = (str(axis[i]) for axis, i in zip(self.axes[entry.site], entry.place, strict=True))
-        return f"{stem}[{', '.join(along)}]" if entry.place else stem
+        site_label = self.renamed.get(entry.site, entry.site)
+        if not entry.indices:
+            return site_label
+
+        axes = self.axis_labels[entry.site]
+        words = [str(axis[index]) for axis, index in zip(axes, entry.indices, strict=True)]
+        return f"{site_label}[{', '.join(words)}]"
 
     def is_renamed(self, entry: Entry) -> bool:
         """Whether an entry's label is the user's own text, which may hold a formula."""
         return entry in self.renamed or entry.site in self.renamed
 
     def find(self, argument: str, name: str) -> list[Entry]:
-        """The entries that a name stands for: all of a site, or one such as "Omega[0,1]".
+        """The entries that a name stands for.
 
-        An index may also be one of the labels along its axis. `argument` is for the error.
+        Args:
+            argument: The user's argument that holds the name, for the error message.
+            name: A site, or one entry such as "Omega[0,1]". An index may also be one of the labels
+                along its axis.
         """
         if name in self.shapes:
             return self.entries(name)
+
         site, _, inside = str(name).rpartition("[")
         words = [word.strip() for word in inside.removesuffix("]").split(",")]
         if site in self.shapes and name.endswith("]") and len(words) == len(self.shapes[site]):
-            place = tuple(map(_position, words, self.axes[site]))
-            if min(place) >= 0:
-                return [Entry(site, place)]
-        known = [site + (f" of shape {own}" if own else "") for site, own in self.shapes.items()]
+            indices = tuple(map(_index_of, words, self.axis_labels[site]))
+            if min(indices) >= 0:
+                return [Entry(site, indices)]
+
+        known = [f"{site} of shape {size}" if size else site for site, size in self.shapes.items()]
         raise ValueError(f"{argument} names {name!r}, which is no entry of {', '.join(known)}.")
 
-    def _axes(self, site: str) -> list[Sequence[object]]:
-        """The labels along each axis of a site: its own, or its plate's, or else numbers."""
+    def _axis_labels(
+        self, site: str, lists: Mapping[str, Sequence[object]]
+    ) -> list[Sequence[object]]:
+        """The labels along each axis: those given for the site, or for its plate, or numbers."""
         shape = self.shapes[site]
-        own: list[Any] = list(self.axis_labels.get(site, ()))
         plates = self.plates.get(site) or [None] * len(shape)
-        is_by_axis = bool(own) and all(np.ndim(item) == 1 for item in own) and len(shape) > 1
-        given = own if is_by_axis else [own] * (site in self.axis_labels)
+        given = _by_axis(lists[site], len(shape)) if site in lists else []
+
         axes: list[Sequence[object]] = []
         for axis, (length, plate) in enumerate(zip(shape, plates, strict=True)):
             if axis < len(given):
-                key, labels = site, list(given[axis])
-            elif plate in self.axis_labels:
-                key, labels = plate, list(self.axis_labels[plate])
+                axes.append(_checked_length(site, given[axis], length))
+            elif plate is not None and plate in lists:
+                axes.append(_checked_length(plate, lists[plate], length))
             else:
                 axes.append(range(length))
-                continue
-            if len(labels) != length:
-                raise ValueError(f"labels[{key!r}] has {len(labels)} entries, and needs {length}.")
-            axes.append(labels)
         return axes
 
 
-def _position(word: str, axis: Sequence[object]) -> int:
-    """The index that a number or a label stands for along an axis, or −1."""
-    if word.isdecimal() and int(word) < len(axis):
+def _by_axis(labels: Sequence[Any], num_axes: int) -> list[Sequence[object]]:
+    """A site's labels as one list for each leading axis, whichever way the user gave them."""
+    items = list(labels)
+    is_list_of_lists = bool(items) and all(np.ndim(item) == 1 for item in items)
+    return items if is_list_of_lists and num_axes > 1 else [items]
+
+
+def _checked_length(name: str, labels: Sequence[object], length: int) -> list[object]:
+    labels = list(labels)
+    if len(labels) != length:
+        raise ValueError(f"labels[{name!r}] has {len(labels)} entries, and needs {length}.")
+    return labels
+
+
+def _index_of(word: str, axis_labels: Sequence[object]) -> int:
+    """The index that a number or a label stands for along an axis, or −1 if there is none."""
+    if word.isdecimal() and int(word) < len(axis_labels):
         return int(word)
-    return next((index for index, label in enumerate(axis) if str(label) == word), -1)
+    for index, label in enumerate(axis_labels):
+        if str(label) == word:
+            return index
+    return -1
 
 
-def unwrapped(angles: np.ndarray, low: float, period: float) -> np.ndarray:
-    """Angles within half a turn of their circular mean, which lies between the bounds."""
-    mean = np.angle(np.exp(2j * np.pi * (angles - low) / period).mean()) / (2 * np.pi) % 1
-    start = low + period * (mean - 0.5)
-    return start + (angles - start) % period
-
-
-def circle_of(entry: Entry, periods: Mapping[str, np.ndarray]) -> tuple[float, float] | None:
-    """The lower bound and the period of an entry that is an angle."""
+def circle_of(entry: Entry, periods: Mapping[str, np.ndarray]) -> Circle | None:
+    """The range of an entry that is an angle. `periods` is `Description.periods`."""
     if entry.site not in periods:
         return None
-    low, period = periods[entry.site][entry.place]
-    return (low, period) if period > 0 else None
+    low, period = periods[entry.site][entry.indices]
+    return Circle(low, period) if period > 0 else None
+
+
+def unwrapped(angles: np.ndarray, circle: Circle) -> np.ndarray:
+    """The angles, each moved by whole periods to within half a period of their circular mean.
+
+    Draws on both sides of a bound then have a sensible mean, deviation and histogram.
+    """
+    low, period = circle
+    unit_vectors = np.exp(2j * np.pi * (angles - low) / period)
+    mean_in_periods = np.angle(unit_vectors.mean()) / (2 * np.pi) % 1
+    start = low + period * (mean_in_periods - 0.5)
+    return start + (angles - start) % period
 
 
 def column(
     entry: Entry, sites: Mapping[str, np.ndarray], periods: Mapping[str, np.ndarray]
 ) -> np.ndarray:
-    """An entry's draws as floats. An angle's lie around their circular mean, across any seam."""
-    draws, circle = entry.of(sites).ravel().astype(float), circle_of(entry, periods)
-    return draws if circle is None else unwrapped(draws, *circle)
+    """An entry's draws as a vector of floats, `unwrapped` if it is an angle."""
+    draws = entry.of(sites).ravel().astype(float)
+    circle = circle_of(entry, periods)
+    return draws if circle is None else unwrapped(draws, circle)

@@ -1,8 +1,8 @@
 """Reading a result of format 2, which held the inner classes of the samplers that wrote it.
 
-Those classes are read as dicts of their fields, and what is still needed is taken from them. This
-file describes a format that is closed: it uses nothing of today's samplers, so it stays right
-however they change.
+Those classes are read as dicts of their fields, and what is still needed is taken from them. The
+keys that are read here are format 2's, and those that are written are explained in docs/format.md.
+This file uses nothing of the samplers, so it stays right however they change.
 """
 
 from typing import Any
@@ -12,34 +12,40 @@ import numpy as np
 from flowlib.flows import Chain
 
 Tree = dict[str, Any]
+"""What a file holds. Each key has a type of its own."""
 
+# The classes that a file of format 2 can name, and that are to be read as dicts.
 CLASSES = frozenset({
     "Adapted", "Chains", "Circle", "Conditional", "Cooled", "Description", "Exchange",
     "Exploration", "Explored", "Fitted", "HamiltonianChains", "Maximum", "Moves", "Pinned",
     "Proposal", "Reference", "Round", "Sampled", "Sampler", "Searched", "Symmetry", "Tuned",
     "Tuning",
 })  # fmt: skip
+# The settings of the Markov kernel that format 3 keeps.
 MOVES = "jumps", "swaps", "tree_period", "max_leapfrogs", "heavy_share", "short_share"
 # Words in the notes that are written afresh whenever more draws are made.
 CHANGING_NOTES = "jumps were accepted", "evidence"
-SIGNATURE_POINTS = 8
+SIGNATURE_POINTS = 8  # draws by whose log densities a target is recognised
 
 
 def to_format_3(tree: Tree) -> Tree:
     """The same result, as format 3 holds it."""
-    new = dict(tree)
-    sampler = new.pop("sampler")
+    converted = dict(tree)
+    sampler = converted.pop("sampler")
     if tree["method"] == "infer":
-        new["chains"] = _of_infer(sampler, tree["stages"], tree["notes"])
+        converted["chains"] = _chains_of_infer(sampler, tree["stages"], tree["notes"])
     else:
-        new["chains"] = _of_nuts(sampler)
-    new["description"] = description = dict(tree["description"])
+        converted["chains"] = _chains_of_nuts(sampler)
+
+    description = dict(tree["description"])
     description["coordinate_periods"] = description.pop("turns")
-    new["signature"] = _signature(tree)
-    return new
+    converted["description"] = description
+    converted["signature"] = _signature(tree)
+    return converted
 
 
-def _of_nuts(sampler: Tree) -> Tree:
+def _chains_of_nuts(sampler: Tree) -> Tree:
+    """The state from which the chains of `nuts` or `neutra` can be extended."""
     return {
         "positions": sampler["z"],
         "step_size": np.exp(sampler["tuning"]["log_step"]),
@@ -50,9 +56,12 @@ def _of_nuts(sampler: Tree) -> Tree:
     }
 
 
-def _of_infer(sampler: Tree, stages: Tree, notes: tuple[str, ...]) -> Tree:
-    found, chains = sampler["found"], sampler["chains"]
+def _chains_of_infer(sampler: Tree, stages: Tree, notes: tuple[str, ...]) -> Tree:
+    """The state from which the chains of `infer` can be extended."""
+    search = sampler["found"]
+    chains = sampler["chains"]
     tuned = chains["tuned"]
+    has_particles = tuned["in_crowd"] and stages["adapt"]["rounds"]
     return {
         "positions": chains["x"],
         "step_size": tuned["step_size"],
@@ -60,37 +69,53 @@ def _of_infer(sampler: Tree, stages: Tree, notes: tuple[str, ...]) -> Tree:
         "moves": {name: chains["moves"][name] for name in MOVES},
         "proposal": Chain([tuned["proposal"]["mixture"], tuned["proposal"]["outer"]]),
         "proposal_log_weights": chains["proposed"],
-        "symmetry": found["symmetry"],
+        "symmetry": search["symmetry"],
         "keeps_to_one_copy": tuned["confined"],
-        "max_loop_iterations": found["max_turns"],
-        "maxima": tuple(
-            {"location": own["x"], "scale_tril": own["factor"], "log_mass": own["log_mass"]}
-            for own in found["maxima"]
-        ),
-        "tempering_log_evidence": found["log_evidence"],
-        "particles": tuned["x"] if tuned["in_crowd"] and stages["adapt"]["rounds"] else None,
-        "notes": tuple(note for note in notes if not any(w in note for w in CHANGING_NOTES)),
+        "max_loop_iterations": search["max_turns"],
+        "maxima": tuple(map(_maximum, search["maxima"])),
+        "tempering_log_evidence": search["log_evidence"],
+        "particles": tuned["x"] if has_particles else None,
+        "notes": tuple(filter(_is_lasting, notes)),
     }
 
 
+def _maximum(fields: Tree) -> Tree:
+    return {"location": fields["x"], "scale_tril": fields["factor"], "log_mass": fields["log_mass"]}
+
+
+def _is_lasting(note: str) -> bool:
+    """Whether a note stays true when more draws are made."""
+    return not any(words in note for words in CHANGING_NOTES)
+
+
 def _signature(tree: Tree) -> Tree:
-    if (old := tree["signature"]) is not None:
-        found = {name: old[name] for name in ("sites", "points", "densities")}
-        return found | {"coordinates": _coordinates(old["charts"])}
+    """What is needed to recognise the result's target, and to restore its coordinates."""
+    signature = tree["signature"]
+    if signature is not None:
+        unchanged = {name: signature[name] for name in ("sites", "points", "densities")}
+        return unchanged | {"coordinates": _coordinates(signature["charts"])}
+
     # A result that had been pickled was saved with no signature. But it has the log density of
     # each draw, and `infer` kept its coordinates.
     draws = (tree["folded"] or tree)["unconstrained"]
-    charts = tree["sampler"]["found"]["charts"] if tree["method"] == "infer" else None
+    maps = tree["sampler"]["found"]["charts"] if tree["method"] == "infer" else None
     return {
         "sites": None,
         "points": draws[0, :SIGNATURE_POINTS],
         "densities": tree["stats"]["lp"][0, :SIGNATURE_POINTS],
-        "coordinates": None if charts is None else _coordinates(charts),
+        "coordinates": None if maps is None else _coordinates(maps),
     }
 
 
-def _coordinates(charts: Tree) -> Tree:
-    def kind(fields: Tree) -> str:
-        return "conditional" if "pull" in fields else "circle" if "period" in fields else "pinned"
+def _coordinates(reparameterisations: Tree) -> Tree:
+    """Each site's reparameterisation, with the name of its kind added."""
+    return {site: {"kind": _kind(fields), **fields} for site, fields in reparameterisations.items()}
 
-    return {site: {"kind": kind(fields), **fields} for site, fields in charts.items()}
+
+def _kind(fields: Tree) -> str:
+    """A reparameterisation's class is lost when it is read as a dict, but its fields tell it."""
+    if "pull" in fields:
+        return "conditional"
+    if "period" in fields:
+        return "circle"
+    return "pinned"

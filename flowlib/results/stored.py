@@ -8,6 +8,7 @@ from flowlib.results.result import Result
 from flowlib.targets.posterior import Description, Sites
 
 Tree = dict[str, Any]
+"""What a file holds. Each key has a type of its own."""
 
 # The fields of a result that a file holds just as they are.
 FIELDS = (
@@ -22,7 +23,7 @@ def to_tree(result: Result) -> Tree:
     tree["description"] = result.description._asdict()
     tree["findings"] = tuple(dataclasses.astuple(problem) for problem in result.findings)
     # Folded draws share all else with the result itself, so only they and their sites are kept.
-    tree["folded"] = result.folded and _draws_of(result.folded)
+    tree["folded"] = None if result.folded is None else _draws_of(result.folded)
     return tree | _draws_of(result)
 
 
@@ -36,20 +37,20 @@ def from_tree(tree: Tree) -> Result:
         stored=_sites_of(tree),
         signature=tree.get("signature"),
     )
-    batch = result.unconstrained.shape[:2]
-    if any(
-        array.shape[:2] != batch for array in [*result.samples.values(), *result.stats.values()]
-    ):
-        raise ValueError("its arrays do not fit together")
-    if (folded := tree["folded"]) is None:
+
+    chains_and_draws = result.unconstrained.shape[:2]
+    for array in [*result.samples.values(), *result.stats.values()]:
+        if array.shape[:2] != chains_and_draws:
+            raise ValueError("its arrays do not fit together")
+
+    if tree["folded"] is None:
         return result
-    return dataclasses.replace(
-        result, folded=result.refolded(folded["unconstrained"], _sites_of(folded))
-    )
+    folded = result.refolded(tree["folded"]["unconstrained"], _sites_of(tree["folded"]))
+    return dataclasses.replace(result, folded=folded)
 
 
 def _draws_of(result: Result) -> Tree:
-    # The one site of a plain target is the points themselves.
+    # The one site of a plain target is the points themselves, which are not written twice.
     is_plain = result.samples.get("x") is result.unconstrained
     return {
         "unconstrained": result.unconstrained,
@@ -58,4 +59,6 @@ def _draws_of(result: Result) -> Tree:
 
 
 def _sites_of(tree: Tree) -> Sites:
-    return Sites(*tree["sites"] or ({"x": tree["unconstrained"]}, {}))
+    if not tree["sites"]:
+        return Sites(values={"x": tree["unconstrained"]}, rounded={})
+    return Sites(*tree["sites"])
