@@ -1,7 +1,6 @@
 """Checks of a learned posterior on simulations that it was not trained on."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -9,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from flowlib.results.problems import Problem
 from flowlib.runtime import checks, tables
-from flowlib.simulation.fit import read_simulations
+from flowlib.simulation.context import Data
+from flowlib.simulation.inputs import read_simulations
 from flowlib.simulation.model import ConditionalFlow
 
-FALSE_ALARMS = 0.01  # how often `problems` may flag an exact posterior
-TOLERANCE = 1e-3  # ranks need no more
+FALSE_ALARM_RATE = 0.01  # how often `problems` may flag an exact posterior
+TOLERANCE = 1e-3  # of the ODE solver. Ranks need no more.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Calibration:
     """Where each true θ fell among `num_samples` draws of its posterior.
 
     For an exact posterior every rank is uniform on 0 to `num_samples`. So it is for the prior:
-    passing shows that the posterior is honest, not that it is sharp.
+    passing shows that the posterior is calibrated, not that it is informative.
     """
 
     ranks: np.ndarray
@@ -32,12 +32,16 @@ class Calibration:
     density_ranks: np.ndarray
     """How many draws have a higher density than the truth, shaped (simulations,)."""
     num_samples: int
+    """The posterior draws for each simulation."""
 
     def coverage(self, levels: ArrayLike) -> np.ndarray:
         """How often the truth lay in the highest-density region of each credible level.
 
         This is expected coverage (Hermans et al. 2022, arXiv:2110.06581). Below the level, the
         posterior is overconfident.
+
+        Args:
+            levels: One or more credible levels between 0 and 1.
         """
         shares = np.asarray(checks.finite("levels", levels), np.float64)
         if ((shares < 0) | (shares > 1)).any():
@@ -50,63 +54,85 @@ class Calibration:
         return np.linspace(0, 1, self.num_samples + 2)
 
     def cumulative(self, ranks: np.ndarray) -> np.ndarray:
-        """The shares that one column of ranks has, to compare with `levels`."""
+        """The empirical distribution function of some ranks, to compare with `levels`.
+
+        Args:
+            ranks: One column of `ranks`, or `density_ranks`.
+        """
         counts = np.bincount(ranks, minlength=self.num_samples + 1)
         return np.append(0, counts.cumsum()) / len(ranks)
 
     @property
     def band(self) -> float:
-        """How far any of an exact posterior's curves strays from `levels`, in 99 runs of 100.
+        """A distance from `levels` that an exact posterior's curves keep within, in 99 runs of 100.
 
-        It is the Dvoretzky–Kiefer–Wolfowitz bound, shared among the curves.
+        It is the Dvoretzky–Kiefer–Wolfowitz bound, with a Bonferroni correction for the curves:
+        one for each parameter, and one for the density.
         """
         size, dim = self.ranks.shape
-        return float(np.sqrt(np.log(2 * (dim + 1) / FALSE_ALARMS) / (2 * size)))
+        num_curves = dim + 1
+        return float(np.sqrt(np.log(2 * num_curves / FALSE_ALARM_RATE) / (2 * size)))
 
     @property
     def problems(self) -> list[Problem]:
-        """The curves that leave the band. Empty: no check failed."""
-        found, remedy = [], "Train on more simulations, and check that these share their prior."
-        strays = [np.abs(self.cumulative(ranks) - self.levels).max() for ranks in self.ranks.T]
-        if max(strays) > self.band:
-            worst = int(np.argmax(strays))
-            message = f"The ranks of theta[{worst}] are not uniform, so its posterior is off."
-            found.append(Problem("ranks_not_uniform", f"{message} {remedy}"))
-        excess = self.cumulative(self.density_ranks) - self.levels
-        if abs(excess[worst := int(np.abs(excess).argmax())]) > self.band:
-            code = "overconfident" if excess[worst] < 0 else "underconfident"
-            level = self.levels[worst]
-            message = f"{level:.0%} regions hold the truth {level + excess[worst]:.0%} of the time"
-            found.append(Problem(code, f"The posterior is {code}: {message}. {remedy}"))
-        return found
+        """The curves that leave the band. The list is empty if no check failed."""
+        problems = []
+        remedy = "Train on more simulations, and check that these share their prior."
+
+        distances = [np.abs(self.cumulative(ranks) - self.levels).max() for ranks in self.ranks.T]
+        parameter = np.argmax(distances)
+        if distances[parameter] > self.band:
+            message = f"The ranks of theta[{parameter}] are not uniform, so its posterior is off."
+            problems.append(Problem("ranks_not_uniform", f"{message} {remedy}"))
+
+        excesses = self.cumulative(self.density_ranks) - self.levels
+        worst = np.abs(excesses).argmax()
+        level, excess = self.levels[worst], excesses[worst]
+        if abs(excess) > self.band:
+            code = "overconfident" if excess < 0 else "underconfident"
+            message = f"{level:.0%} regions hold the truth {level + excess:.0%} of the time"
+            problems.append(Problem(code, f"The posterior is {code}: {message}. {remedy}"))
+        return problems
 
 
 def calibrate(
     key: Array,
     flow: ConditionalFlow,
     theta: ArrayLike,
-    x: Any = None,
+    x: Data = None,
     *,
     num_samples: int = 100,
     progress_bar: bool = True,
 ) -> Calibration:
     """Rank each true θ among draws of its posterior, on a few hundred fresh simulations.
 
-    They must come from the prior and simulator of the training data.
-
         report = flowlib.calibrate(key, fit.flow, theta_new, x_new)
         report.problems, report.coverage([0.5, 0.9])
+
+    Args:
+        key: A JAX key.
+        flow: The `flow` of `fit_posterior`'s result.
+        theta: Draws of the training data's prior that were not trained on, shaped (n, dim).
+        x: The data simulated from each, in the same form as in training.
+        num_samples: The posterior draws for each simulation.
+        progress_bar: Whether to show progress.
     """
     key = checks.key(key)
     checks.instance("flow", flow, ConditionalFlow, "Pass the .flow of fit_posterior's result.")
     theta = tables.in_order("theta", theta, flow.columns)
-    truth, layout, rows = read_simulations(theta, x, least=10)
+    truth, rows, layout = read_simulations(theta, x, least=10)
     checks.points("theta", truth, flow.dim)
-    n = checks.draws("num_samples", num_samples, truth.size)
-    options: dict[str, Any] = {"tolerance": TOLERANCE, "progress_bar": progress_bar}
-    x = layout.join(rows)
-    draws, log_q = flow.sample_and_log_prob(key, n * (len(truth) if x is None else 1), x, **options)
-    at_truth = np.asarray(flow.log_prob(truth, x, **options))
-    below = np.asarray(draws).reshape(len(truth), n, flow.dim) < truth[:, None]
-    denser = np.asarray(log_q).reshape(len(truth), n) > at_truth[:, None]
-    return Calibration(below.sum(axis=1), denser.sum(axis=1), n)
+    num_samples = checks.draws("num_samples", num_samples, truth.size)
+
+    x = layout.join(rows)  # without the simulations that failed
+    # With no context there is only one posterior, which gives the draws for every simulation.
+    n = num_samples * len(truth) if x is None else num_samples
+    draws, log_q = flow.sample_and_log_prob(
+        key, n, x, tolerance=TOLERANCE, progress_bar=progress_bar
+    )
+    log_q_truth = flow.log_prob(truth, x, tolerance=TOLERANCE, progress_bar=progress_bar)
+
+    shape = (len(truth), num_samples)
+    is_below = np.asarray(draws).reshape(*shape, flow.dim) < truth[:, None]
+    is_denser = np.asarray(log_q).reshape(shape) > np.asarray(log_q_truth)[:, None]
+    return Calibration(is_below.sum(axis=1), is_denser.sum(axis=1), num_samples)

@@ -14,6 +14,7 @@ from flowlib.flows.parts import Part
 from flowlib.runtime import checks
 
 Shapes = Sequence[tuple[int, ...]]
+"""The shape of each array in one observation."""
 
 
 class Embedding(Part):
@@ -21,38 +22,42 @@ class Embedding(Part):
 
     weights: Weights
     code: Code | None = eqx.field(static=True, metadata={"code": True})
+    """The network without its weights. A file cannot hold code, so this is None after loading."""
 
     @staticmethod
     def of(key: Array, module: Module, shapes: Shapes) -> tuple["Embedding", int]:
         """A module with its starting weights, and the length of its output."""
         if isinstance(module, eqx.Module):  # which is written for one example, and not a batch
             raise TypeError("embedding must be a Flax module, Linen or NNX; got one of Equinox.")
-        arrays = [np.zeros(shape, np.float32) for shape in shapes]
+
+        observation = [np.zeros(shape, np.float32) for shape in shapes]
+        batch = [array[None] for array in observation]
         try:
-            batch = [array[None] for array in arrays]
             weights, _, code = modules.split("embedding", module, key, batch)
             embedding = Embedding(weights, code)
-            return embedding, jax.eval_shape(Embedding.__call__, embedding, arrays).size
+            output = jax.eval_shape(Embedding.__call__, embedding, observation)
         except UnsuitableModule:
             raise
         except Exception as error:
-            listed = ", ".join(str((1, *shape)) for shape in shapes)
-            raise ValueError(
-                checks.explain("embedding", error, f"on a batch shaped {listed}")
-            ) from None
+            batch_shapes = ", ".join(str(array.shape) for array in batch)
+            message = checks.explain("embedding", error, f"on a batch shaped {batch_shapes}")
+            raise ValueError(message) from None
+        return embedding, output.size
 
     def __call__(self, arrays: Sequence[Array]) -> Array:
         if self.code is None:
             raise ValueError("This flow lacks its embedding. Call flow.with_embedding(network).")
-        return jnp.ravel(self.code.holding(self.weights)(*(array[None] for array in arrays)))
+        network = self.code.holding(self.weights)
+        batch = [array[None] for array in arrays]
+        return jnp.ravel(network(*batch))
 
-    def with_code(self, module: Module, shapes: Shapes, outputs: int) -> "Embedding":
+    def with_code(self, module: Module, shapes: Shapes, num_outputs: int) -> "Embedding":
         """These weights, in a module of the architecture that they were trained in."""
-        fresh, size = Embedding.of(jax.random.key(0), module, shapes)
-        modules.check_same_architecture("embedding", fresh.weights, self.weights)
-        if size != outputs:
+        untrained, size = Embedding.of(jax.random.key(0), module, shapes)
+        modules.check_same_architecture("embedding", untrained.weights, self.weights)
+        if size != num_outputs:
             raise ValueError(
-                f"embedding gives {size} numbers, and the one that was saved gave {outputs}. Pass "
-                "the network that the flow was fitted with."
+                f"embedding gives {size} numbers, and the one that was saved gave {num_outputs}. "
+                "Pass the network that the flow was fitted with."
             )
-        return Embedding(self.weights, fresh.code)
+        return Embedding(self.weights, untrained.code)

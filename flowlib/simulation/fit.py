@@ -1,11 +1,7 @@
 """Fitting a posterior to simulations."""
 
 import dataclasses
-import functools
 import os
-import warnings
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -13,37 +9,33 @@ from numpy.typing import ArrayLike
 
 from flowlib.fitting import loop, paths
 from flowlib.fitting.batches import Rows
-from flowlib.flows.compose import stack, unstack
+from flowlib.flows.modules import Module
 from flowlib.flows.network import check_size
-from flowlib.flows.ode import MAX_DIM
 from flowlib.runtime import checks, tables
-from flowlib.simulation import training, widening
-from flowlib.simulation.committee import Committee, Encoders
-from flowlib.simulation.context import Context, Layout
+from flowlib.simulation import recipe as recipes
+from flowlib.simulation import widening
+from flowlib.simulation.committee import Committee
+from flowlib.simulation.context import Context, Data, Layout
 from flowlib.simulation.embedding import Embedding
 from flowlib.simulation.frame import fit_frame
+from flowlib.simulation.inputs import MIN_SIMULATIONS, read_bounds, read_simulations
 from flowlib.simulation.model import ConditionalFlow
 from flowlib.simulation.network import ENCODER_DEPTH, Encoder, Trunk
+from flowlib.simulation.training import Fold, Model
 from flowlib.storage.checkpoints import Checkpoint
 
-MIN_SIMULATIONS = 20
-DEPTH, BATCH_SIZE = 3, 512
-# Below this many simulations every row is needed both to train on and to check with, so a
-# committee is trained. From there on one network does as well, in a third of the time.
-PLENTY, COMMITTEE = 5000, 5
-FOLD_ROWS = 192  # of each member's own, on which it is checked
-# One network leaves out a twentieth of the rows, or more until there are enough to widen by.
-HELD_OUT, ENOUGH_HELD_OUT, MOST_HELD_OUT = 0.05, 250, 0.25
+DEPTH = 3
+BATCH_SIZE = 512
 
 
 def fit_posterior(
     key: Array,
     theta: ArrayLike,
-    x: Any = None,
+    x: Data = None,
     *,
     objective: str = "flow_matching",
     bounds: tuple[ArrayLike, ArrayLike] | None = None,
-    embedding: Any = None,
+    embedding: Module | None = None,
     epsilon: float = 1e-4,
     time_prior_exponent: float | None = None,
     sigma_min: float | None = None,
@@ -63,219 +55,185 @@ def fit_posterior(
     callback: loop.Callback | None = None,
     progress_bar: bool = True,
 ) -> loop.Fit:
-    """Learn q(θ | x) from prior draws θ, shaped (n, dim), and the data x simulated from each.
+    """Learn q(θ | x) from prior draws θ and the data x simulated from each.
 
-    x is an array with n rows, a tuple or dict of such arrays, or None. `embedding` is a Flax
-    module that is called on those arrays, standardised. `bounds` is the prior's (low, high).
-    `objective` is "flow_matching", with the option `sigma_min`, or "score_matching", with
-    `beta_min`, `beta_max` and `weighting` (Wildberger et al. 2023, arXiv:2305.17161).
-
-    The weights that score best on held-out rows are kept, and training ends early once `patience`
-    checks, 100 steps apart, bring no gain. The posterior is then widened until its 90% regions
-    hold 90% of those rows. With few simulations, `num_networks` each hold out their own share.
-    If a run with a `checkpoint` file is killed, the same call resumes it. `callback(step, flow)` is
-    called every 100 steps with the posterior so far, which is not yet widened.
+    A network learns the velocity of an ODE that carries noise to the posterior (Wildberger et al.
+    2023, arXiv:2305.17161). The weights that score best on rows left out of training are kept, and
+    the posterior is then widened until its 90% regions hold 90% of those rows.
 
         fit = flowlib.fit_posterior(key, theta, x, bounds=(-1, 1))
         draws = fit.flow.given(x_observed).sample(key, 1000)
+
+    Args:
+        key: A JAX key.
+        theta: Draws of the prior, shaped (n, dim).
+        x: An array with n rows, a tuple or dict of such arrays, or None to learn θ's own
+            distribution. Simulations with NaN or inf are left out, with a warning.
+        objective: "flow_matching" or "score_matching".
+        bounds: The prior's (low, high), each a number or a vector, with ±inf for no bound.
+        embedding: A Flax module that summarises x, and is trained with the flow. It is called on
+            x's arrays, standardised and with a batch axis.
+        epsilon: The ODE runs from time 0 to 1 − epsilon.
+        time_prior_exponent: Training draws times t with a density proportional to this power of t.
+            Higher spends more on fine detail. By default 3, or 9 for score matching.
+        sigma_min: For flow matching, the noise that is left at time 1; by default 1e-4.
+        beta_min: For score matching, the rate of diffusion at the data's end; by default 0.1.
+        beta_max: For score matching, the rate at the noise's end; by default 20.
+        weighting: For score matching, the loss's weight: "variance" (the default) or "likelihood".
+        width: The hidden units in each block of the network; by default max(64, 4 · dim).
+        depth: The residual blocks that run at each step of the ODE.
+        num_networks: The networks to average, each of which leaves out another fold of the rows.
+            By default five below 5,000 simulations. It is one from there on, and with `embedding`
+            or `validation_fraction`.
+        num_steps: The most steps of the optimiser; by default 50√n and at least 2,000, or for
+            several networks 25√n and at least 400.
+        batch_size: The size of a minibatch. Each of several networks takes half as many.
+        learning_rate: The peak learning rate.
+        weight_decay: How fast the weights shrink toward zero. The default is stronger for fewer
+            simulations.
+        validation_fraction: The share of the rows that a single network holds out; by default
+            250 rows, within 5% to 25%. With 0 the posterior is not widened.
+        patience: The validations, 100 steps apart, with no gain after which training ends early;
+            by default a third of them.
+        checkpoint: A file that keeps the state of training. If the run is killed, the same call
+            resumes it.
+        callback: Called as `callback(step, flow)` every 100 steps with the posterior so far, which
+            is not yet widened.
+        progress_bar: Whether to show progress.
+
+    Returns:
+        A `Fit`, whose `flow` is a `ConditionalFlow`.
     """
     rng = checks.generator(key)
     path = paths.choose(
-        objective, epsilon, time_prior_exponent=time_prior_exponent, sigma_min=sigma_min,
-        beta_min=beta_min, beta_max=beta_max, weighting=weighting,
-    )  # fmt: skip
-    draws, layout, rows = read_simulations(theta, x, least=MIN_SIMULATIONS)
-    size, dim = draws.shape
-    box = _check_bounds(bounds, draws)
-    width = checks.count("width", _usual_width(dim) if width is None else width, most=16_384)
+        objective,
+        epsilon,
+        time_prior_exponent=time_prior_exponent,
+        sigma_min=sigma_min,
+        beta_min=beta_min,
+        beta_max=beta_max,
+        weighting=weighting,
+    )
+    draws, rows, layout = read_simulations(theta, x, least=MIN_SIMULATIONS)
+    num_simulations, dim = draws.shape
+    columns = tables.columns_of_draws(theta) or None
+    box = read_bounds(bounds, draws)
+
+    if width is None:
+        width = _usual_width(dim)
+    width = checks.count("width", width, most=16_384)
     depth = checks.count("depth", depth, most=64)
-    batch_size = checks.draws("batch_size", batch_size, max(4096, layout.width, 8 * width * depth))
-    saved = Checkpoint.at(checkpoint)
-    # A run of format 1 ends as it began: one network, in units that are never logarithmic.
-    as_format_1 = saved is not None and saved.is_of_format_1
-    if as_format_1 and validation_fraction is None:
-        validation_fraction = HELD_OUT
-    members = _count_networks(num_networks, size, embedding, validation_fraction)
-    num_steps, patience = _length(size, members, num_steps, patience)
-    decay = _decay(size, members, layout.width + dim) if weight_decay is None else weight_decay
-    decay = checks.number("weight_decay", decay, least=0, below=10)
-    if embedding is not None and x is None:
+    memory_per_row = max(4096, layout.width, 8 * width * depth)
+    batch_size = checks.draws("batch_size", batch_size, memory_per_row)
+    has_embedding = embedding is not None
+    if has_embedding and x is None:
         raise ValueError("embedding needs a context to embed. Pass x, or leave embedding out.")
 
-    own, inputs = None, layout.width
-    if embedding is not None:
-        own, inputs = Embedding.of(checks.new_key(rng), embedding, layout.shapes)
-    weights = members * _count_weights(inputs, width, depth)
-    check_size(weights, "Lower width or depth, or summarise x with an embedding.")
-    models = [
-        training.Model(
-            Encoder(rng, own, inputs, width), Trunk(rng, dim, width, depth), path, layout
-        )
-        for _ in range(members)
-    ]
-    held_out = _count_held_out(validation_fraction, size) if members == 1 else 0
-    held, kept = np.split(rng.permutation(size), [held_out])
-    context = Context.of(layout, rows, pooled=own is not None, warped=not as_format_1)
-    features = context.features(rows)
-    # A linear term in the raw x would break whatever symmetry the user's embedding has.
-    regressors = features if own is None else None
-    frame, standard = fit_frame(rng, draws, regressors, box, kept, as_format_1=as_format_1)
-    if saved is not None:
-        saved = saved.of((draws, rows, box, path, batch_size, held_out))
-
-    def as_flow(trained: training.Model, spread: float = 1, blur: float = 0) -> ConditionalFlow:
-        networks = [trained] if members == 1 else unstack(trained)
-        encoder = trained.encoder if members == 1 else Encoders(trained.encoder)
-        widened, blurred = np.array((spread, blur), np.float32)
-        trunk = Committee(stack([network.trunk for network in networks]), widened, blurred)
-        columns = tables.columns_of_draws(theta) or None
-        units = dataclasses.replace(frame, spread=widened)
-        return ConditionalFlow(path, encoder, trunk, context, units, columns)
-
-    train = functools.partial(
-        loop.train,
-        checks.new_key(rng),
-        stages=[Rows.of((standard[kept], features[kept]))],
+    saved = Checkpoint.at(checkpoint)
+    recipe = recipes.choose(
+        num_simulations,
+        layout.width + dim,
+        has_embedding=has_embedding,
+        resumes_format_1=saved is not None and saved.is_of_format_1,
+        batch_size=batch_size,
+        num_networks=num_networks,
         num_steps=num_steps,
+        patience=patience,
+        weight_decay=weight_decay,
+        validation_fraction=validation_fraction,
+    )
+    if saved is not None:
+        saved = saved.of((draws, rows, box, path, batch_size, recipe.num_held_out))
+
+    networks = _new_networks(rng, recipe.num_networks, embedding, path, layout, dim, width, depth)
+    held_out, kept = np.split(rng.permutation(num_simulations), [recipe.num_held_out])
+
+    # Put x and θ in standard units. With an embedding θ is not regressed on x, because a linear
+    # term in the raw x would break whatever symmetry the embedding has.
+    context = Context.of(
+        layout, rows, pooled=has_embedding, allows_log_scale=recipe.allows_log_scale
+    )
+    features = np.asarray(context.features(rows))
+    frame, standard = fit_frame(
+        rng,
+        draws,
+        None if has_embedding else features,
+        box,
+        kept,
+        margin=recipe.margin,
+        allows_log_scale=recipe.allows_log_scale,
+    )
+    folds = [Fold(standard[fold], features[fold]) for fold in recipe.folds(held_out, kept)]
+    optimism = recipe.optimism(frame)
+
+    def as_flow(trained: Model, spread: float = 1.0, blur: float = 0.0) -> ConditionalFlow:
+        trunks = [network.trunk for network in recipe.separate(trained)]
+        committee = Committee.of(trunks, spread, blur)
+        return ConditionalFlow(path, recipe.encoder(trained), committee, context, frame, columns)
+
+    fit = loop.train(
+        checks.new_key(rng),
+        recipe.loss,
+        recipe.combine(networks),
+        stages=[Rows.of((standard[kept], features[kept]))],
+        num_steps=recipe.num_steps,
         learning_rate=learning_rate,
         optimizer=loop.muon,
-        patience=patience,
-        weight_decay=decay,
+        validate=recipe.validator(rng, folds, optimism),
+        patience=recipe.patience,
+        weight_decay=recipe.weight_decay,
         checkpoint=saved,
         callback=callback,
         as_flow=as_flow,
         title=objective.replace("_", " ").capitalize(),
         progress_bar=progress_bar,
     )
-    folds = [held] if members == 1 else [kept[k::members][:FOLD_ROWS] for k in range(members)]
-    # A committee's frame has seen every row, so the rows look nearer to it than new ones will.
-    optimism = 1 + (members > 1) * (2 * len(frame.slope) + dim + 3) / size
 
-    def unseen(networks: Sequence[training.Model]) -> list[widening.Fold]:
-        pairs = zip(networks, folds, strict=True)
-        return [(network, standard[fold], features[fold]) for network, fold in pairs]
-
-    def widened_loss(stacked: training.Model) -> float:
-        return widening.measure(unseen(unstack(stacked)), optimism).loss
-
-    if members == 1:
-        validate = training.validator(rng, standard[held], features[held]) if held_out else None
-        fit = train(training.Matching(batch_size), models[0], validate=validate)
-        models = [fit.flow]
-    else:
-        # The regression's own loss would stop too soon: it punishes the overconfidence that
-        # widening takes away.
-        loss = training.CrossMatching(-(-batch_size // 2), members)
-        fit = train(loss, stack(models), validate=widened_loss)
-        models = list(unstack(fit.flow))
-    is_widened = len(folds[0]) and not as_format_1
-    spread, blur = widening.choose(unseen(models), optimism) if is_widened else (1, 0)
+    spread, blur = 1.0, 0.0
+    if recipe.widens:
+        spread, blur = widening.choose(recipe.separate(fit.flow), folds, optimism)
     return dataclasses.replace(fit, flow=as_flow(fit.flow, spread, blur))
 
 
 def check_default_networks(dim: int, layout: Layout) -> None:
     """Refuse an observation that `fit_posterior` at its defaults would refuse, as too large."""
     remedy = "Have the simulator return a summary of its data."
-    check_size(COMMITTEE * _count_weights(layout.width, _usual_width(dim), DEPTH), remedy)
+    num_weights = _count_weights(layout.width, _usual_width(dim), DEPTH)
+    check_size(recipes.COMMITTEE_SIZE * num_weights, remedy)
     checks.output(BATCH_SIZE, layout.width, remedy)
+
+
+def _new_networks(
+    rng: np.random.Generator,
+    count: int,
+    module: Module | None,
+    path: paths.ProbabilityPath,
+    layout: Layout,
+    dim: int,
+    width: int,
+    depth: int,
+) -> list[Model]:
+    """Networks with random starting weights. `module` is the user's embedding, if there is one."""
+    embedding = None
+    num_inputs = layout.width
+    if module is not None:
+        embedding, num_inputs = Embedding.of(checks.new_key(rng), module, layout.shapes)
+
+    num_weights = count * _count_weights(num_inputs, width, depth)
+    check_size(num_weights, "Lower width or depth, or summarise x with an embedding.")
+
+    networks = []
+    for _ in range(count):
+        encoder = Encoder(rng, embedding, num_inputs, width)
+        trunk = Trunk(rng, dim, width, depth)
+        networks.append(Model(encoder, trunk, path, layout))
+    return networks
 
 
 def _usual_width(dim: int) -> int:
     return max(64, 4 * dim)
 
 
-def _count_weights(inputs: int, width: int, depth: int) -> int:
-    """About how many weights one network has."""
-    return width * (inputs + 3 * width * (depth + ENCODER_DEPTH))
-
-
-def _count_networks(given: Any, size: int, embedding: Any, fraction: Any) -> int:
-    is_single = embedding is not None or fraction is not None
-    if given is None:
-        return 1 if is_single or size >= PLENTY else COMMITTEE
-    if checks.count("num_networks", given, most=MIN_SIMULATIONS) > 1 and is_single:
-        raise ValueError(
-            "embedding and validation_fraction are for one network. Leave num_networks out."
-        )
-    return int(given)
-
-
-def _count_held_out(fraction: Any, size: int) -> int:
-    if fraction is None:
-        fraction = np.clip(ENOUGH_HELD_OUT / size, HELD_OUT, MOST_HELD_OUT)
-    fraction = checks.number("validation_fraction", fraction, least=0, below=0.9)
-    return min(int(np.ceil(fraction * size)), training.MOST_HELD_OUT)
-
-
-def _decay(size: int, members: int, numbers: int) -> float:
-    """Weight decay, for rows of so many numbers: the more, the easier a row is to memorise."""
-    if members == 1:
-        return min(2500 / size, 0.5)
-    return float(np.clip(7 * numbers**2 / size, min(2500 / size, 0.5), 3.0))
-
-
-def _length(size: int, members: int, num_steps: Any, patience: Any) -> tuple[int, int]:
-    """The steps of training, and the checks with no gain that end it early."""
-    if num_steps is None:
-        pace, least = (50, 2000) if members == 1 else (25, 400)
-        num_steps = int(np.clip(round(pace * size**0.5, -2), least, 100_000))
-    num_steps = checks.count("num_steps", num_steps)
-    if patience is None:
-        patience = max(8 if members == 1 else 2, num_steps // (3 * loop.CHUNK))
-    return num_steps, checks.count("patience", patience)
-
-
-def read_simulations(
-    theta: ArrayLike, x: Any, *, least: int
-) -> tuple[np.ndarray, Layout, np.ndarray]:
-    """θ and x as float64 matrices, less the failed simulations, and how x was laid out."""
-    draws = np.asarray(checks.floats("theta", theta), np.float64)
-    draws = draws[:, None] if draws.ndim == 1 else draws
-    if draws.ndim != 2 or not 1 <= draws.shape[1] <= MAX_DIM:
-        raise ValueError(
-            f"theta must have shape (simulations, dim), with dim from 1 to {MAX_DIM}; "
-            f"got {draws.shape}."
-        )
-    if len(draws) < least:
-        raise ValueError(f"theta has {len(draws)} rows, and at least {least} are needed.")
-    layout = Layout.of(x, len(draws))
-    if len(draws) * (layout.width + draws.shape[1]) > checks.MAX_VALUES:
-        raise ValueError(
-            f"theta and x are past the limit of {checks.MAX_VALUES:,} numbers. "
-            "Summarise x, or pass fewer simulations."
-        )
-    rows = np.zeros((len(draws), 1)) if x is None else layout.read(x).rows
-    good = np.isfinite(draws).all(axis=1) & np.isfinite(rows).all(axis=1)
-    if good.all():
-        return draws, layout, rows
-    failed = (
-        f"{np.sum(~good)} of {len(draws)} simulations hold NaN or inf in theta or x "
-        f"(first: row {good.argmin()})"
-    )
-    if good.sum() < least:
-        raise ValueError(f"{failed}, and at least {least} good ones are needed. Simulate more.")
-    warnings.warn(f"{failed}, and were left out.", stacklevel=3)
-    return draws[good], layout, rows[good]
-
-
-def _check_bounds(bounds: Any, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    if bounds is None:
-        return None
-    dim = draws.shape[1]
-    advice = f"bounds must be (low, high), each a number or {dim} numbers, with ±inf for none"
-    if not np.iterable(bounds) or len(bounds) != 2:  # type: ignore[arg-type]
-        raise ValueError(f"{advice}.")
-    sides = [np.asarray(checks.floats("bounds", side), np.float64) for side in bounds]
-    if any(side.shape not in ((), (dim,)) for side in sides):
-        raise ValueError(f"{advice}; got shapes {sides[0].shape} and {sides[1].shape}.")
-    low, high = (np.broadcast_to(side, dim) for side in sides)
-    if not (low < high).all():
-        raise ValueError(f"{advice}, and low below high; got {low} and {high}.")
-    # Draws that were made in float32 may pass a bound by a rounding error.
-    outside = ((draws < low - 2e-7 * np.abs(low)) | (draws > high + 2e-7 * np.abs(high))).any(1)
-    if outside.any():
-        raise ValueError(
-            f"theta has {outside.sum()} rows outside bounds (first: {draws[outside][0]}). "
-            "Give the bounds of the prior that it was drawn from, as (low, high)."
-        )
-    return low, high
+def _count_weights(num_inputs: int, width: int, depth: int) -> int:
+    """About how many weights one network has. A block has three square matrices."""
+    return width * (num_inputs + 3 * width * (depth + ENCODER_DEPTH))

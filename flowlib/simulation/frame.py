@@ -1,11 +1,12 @@
-"""The standard coordinates that the ODE runs in, and the layers that lead from them to θ.
+"""The standard coordinates y that the ODE runs in, and the layers that lead from them to θ.
 
-θ is freed from its bounds, its best linear prediction from x is taken off, and the rest is
-whitened. So the network has only the non-Gaussian part of a posterior to learn, at unit scale.
+θ is mapped from its bounds onto the real line, its best linear prediction from x is subtracted, and
+the residual is whitened. So the network has only the non-Gaussian part of a posterior to learn, and
+at unit scale.
 """
 
 import warnings
-from typing import Any
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,29 +17,37 @@ from scipy.linalg import solve_triangular
 from flowlib.flows import Affine, Bounds, Flow
 from flowlib.flows.parts import Part, added, assemble, frozen
 from flowlib.flows.units import KNEE, Warp, centre_and_spread, fit_warp, squash, stretch
+from flowlib.runtime.arrays import AnyArray
+from flowlib.simulation.committee import Committee
+from flowlib.simulation.inputs import Box
+from flowlib.simulation.network import Trunk
 
-# The margin of the bounds, in spreads of the prior. Whatever mass a flow puts past a bound is piled
-# into its margin, and from few rows that is much. So the margin is then wider: these rows over n.
-MARGIN, MOST_MARGIN, MARGIN_ROWS = 0.02, 0.15, 50
+# θ is regressed on x only if there are enough rows for that, and it is cheap.
+ROWS_PER_REGRESSOR = 20
 MAX_REGRESSORS = 1024
+OUTLIER = 2 * KNEE  # spreads from the centre, past which a row is left out of the regression
 
 
 class Correlate(Flow):
     """x = L stretch(z): the far tails are stretched, and a lower-triangular L mixes coordinates."""
 
-    root: Any = frozen()
+    root: AnyArray = frozen()
+    """L, the Cholesky factor of a correlation matrix."""
 
     @property
     def dim(self) -> int:
         return self.root.shape[-1]
 
     def forward_point(self, z: Array) -> tuple[Array, Array]:
-        x, log_slopes = stretch(z)
-        return (jnp.tril(self.root) * x).sum(-1), (log_slopes + jnp.log(jnp.diag(self.root))).sum()
+        stretched, log_slopes = stretch(z)
+        x = (jnp.tril(self.root) * stretched).sum(-1)
+        log_det = (log_slopes + jnp.log(jnp.diag(self.root))).sum()
+        return x, log_det
 
     def inverse_point(self, x: Array) -> tuple[Array, Array]:
         z = squash(jax.scipy.linalg.solve_triangular(self.root, x, lower=True))
-        return z, -self.forward_point(z)[1]
+        _, log_det = self.forward_point(z)
+        return z, -log_det
 
     def check_loaded(self) -> None:
         if self.root.shape != (self.dim, self.dim) or not (np.diag(self.root) > 0).all():
@@ -46,107 +55,166 @@ class Correlate(Flow):
 
 
 class Frame(Part):
-    """θ = bounds(warp(shift(x) + scale · correlate(spread · y))), for standard coordinates y."""
+    """θ = bounds(warp(shift(x) + scale · correlate(y))), for standard coordinates y."""
+
+    retired: ClassVar[tuple[str, ...]] = ("spread",)  # format 2's copy of `Committee.spread`
 
     correlate: Correlate
+    """Gives the residuals of the regression their correlations."""
     bounds: Bounds | None
-    intercept: Any = frozen()
-    slope: Any = frozen()
-    """The shift's slope in the features of x. It has no rows where no regression was made."""
-    scale: Any = frozen()
+    """Maps the real line into the prior's bounds."""
+    intercept: AnyArray = frozen()
+    """Of the regression of θ on the features of x."""
+    slope: AnyArray = frozen()
+    """Of that regression, shaped (features, dim). It has no rows if none was made."""
+    scale: AnyArray = frozen()
+    """The standard deviations of the residuals."""
     warp: Warp | None = added()
-    """For parameters whose prior spans decades."""
-    spread: Any = added()
-    """That of a `Committee`."""
+    """Undoes the logarithmic scale of parameters whose prior spans decades."""
 
-    def shift(self, features: Any) -> Any:
-        """The linear prediction of unbounded θ."""
-        return self.intercept + features[..., : len(self.slope)] @ self.slope
+    def shift(self, features: AnyArray) -> AnyArray:
+        """The linear prediction of θ, before `warp` and `bounds`."""
+        num_regressors = len(self.slope)
+        return self.intercept + features[..., :num_regressors] @ self.slope
 
-    def layers(self, shift: Any) -> list[Flow]:
-        """The layers that follow the ODE, for one observation's shift."""
+    def layers(self, shift: AnyArray, trunk: Trunk | Committee) -> list[Flow]:
+        """The layers from the end of the trunk's ODE to θ, for one observation's shift."""
         zeros = np.zeros(shift.shape, np.float32)
 
-        def affine(origin: Any, unit: Any) -> Affine:
+        def affine(origin: AnyArray, unit: AnyArray) -> Affine:
+            # The constructor is bypassed, because these arrays may be traced.
             return assemble(Affine, origin=origin, unit=unit, offset=zeros, log_gain=zeros)
 
-        first = None if self.spread is None else affine(zeros, zeros + self.spread)
-        layers = first, self.correlate, affine(shift, self.scale), self.warp, self.bounds
-        return [layer for layer in layers if layer is not None]
+        layers: list[Flow] = []
+        if isinstance(trunk, Committee):  # whose ODE runs in units of its spread
+            layers.append(affine(zeros, zeros + trunk.spread))
+        layers += [self.correlate, affine(shift, self.scale)]
+        return layers + self._optional_layers()
 
     def check_loaded(self) -> None:
-        row = (self.correlate.dim,)
         shapes = {self.intercept.shape, self.scale.shape, self.slope.shape[1:]}
-        shapes |= {(layer.dim,) for layer in (self.warp, self.bounds) if layer is not None}
-        if shapes != {row} or np.shape(self.spread):
+        shapes |= {(layer.dim,) for layer in self._optional_layers()}
+        if shapes != {(self.correlate.dim,)}:
             raise ValueError("its arrays do not fit together")
         if not (self.scale > 0).all():
             raise ValueError("a scale is not positive")
+
+    def _optional_layers(self) -> list[Flow]:
+        return [layer for layer in (self.warp, self.bounds) if layer is not None]
 
 
 def fit_frame(
     rng: np.random.Generator,
     theta: np.ndarray,
     features: np.ndarray | None,
-    box: tuple[np.ndarray, np.ndarray] | None,
-    fitted: np.ndarray,
+    box: Box | None,
+    training_rows: np.ndarray,
     *,
-    as_format_1: bool = False,
+    margin: float,
+    allows_log_scale: bool,
 ) -> tuple[Frame, np.ndarray]:
-    """A frame measured on the rows `fitted`, and all of θ in its coordinates."""
+    """A frame for some simulations, and every row of θ in its standard coordinates.
+
+    Args:
+        rng: For the jitter of a constant parameter.
+        theta: The parameters, shaped (simulations, dim).
+        features: What to regress θ on, or None for an intercept alone.
+        box: The prior's bounds, if it has any.
+        training_rows: The indices of the rows to fit the regression to.
+        margin: The widest margin of the `Bounds` layer, in spreads of θ.
+        allows_log_scale: Whether a parameter that spans decades is put on a logarithmic scale.
+    """
     centre, spread = centre_and_spread(theta)
-    if (constant := spread == 0).any():
+    is_constant = spread == 0
+    if is_constant.any():
         warnings.warn(
-            f"Column {np.flatnonzero(constant)[0]} of theta is constant, so it has no density. "
+            f"Column {is_constant.argmax()} of theta is constant, so it has no density. "
             "It is modelled as a spike of negligible width, which adds a constant to log_prob.",
             stacklevel=3,
         )
-        spread = np.where(constant, np.maximum(1e-6 * np.abs(centre), 1e-12), spread)
-        theta = theta + constant * spread * rng.standard_normal(theta.shape)
-    margin = MARGIN if as_format_1 else np.clip(MARGIN_ROWS / len(theta), MARGIN, MOST_MARGIN)
-    bounds, theta = (None, theta) if box is None else _unbound(theta, *box, spread, margin)
-    if (warp := fit_warp(theta)) is not None and not as_format_1 and (warp.knee == 0).any():
-        theta = warp.inverse_point(theta)[0]
+        negligible = np.maximum(1e-6 * np.abs(centre), 1e-12)
+        spread = np.where(is_constant, negligible, spread)
+        theta = theta + is_constant * spread * rng.standard_normal(theta.shape)
+
+    bounds = None
+    if box is not None:
+        bounds, theta = _unconstrain(theta, box, spread, margin)
+
+    warp = _log_scale(theta) if allows_log_scale else None
+    if warp is not None:
+        theta = np.asarray(warp.inverse_point(theta)[0])
         centre, spread = centre_and_spread(theta)
-    else:
-        warp = None
-    if features is None or features.shape[1] > min(len(fitted) // 20, MAX_REGRESSORS):
+
+    most_regressors = min(len(training_rows) // ROWS_PER_REGRESSOR, MAX_REGRESSORS)
+    if features is None or features.shape[1] > most_regressors:
         features = np.zeros((len(theta), 0))
-    design, standard = np.column_stack([np.ones(len(theta)), features]), (theta - centre) / spread
-    coefficients, scatter = _regress(design[fitted], standard[fitted])
-    scale = np.sqrt(np.diag(scatter))
-    root = np.linalg.cholesky(scatter / np.outer(scale, scale) + 1e-8 * np.eye(len(scale)))
-    white = solve_triangular(root, ((standard - design @ coefficients) / scale).T, lower=True).T
-    intercept, slope = centre + spread * coefficients[0], spread * coefficients[1:]
-    return Frame(Correlate(root), bounds, intercept, slope, spread * scale, warp), squash(white)
+    design = np.column_stack([np.ones(len(theta)), features])
+    response = (theta - centre) / spread
+    coefficients, covariance = _regress(design[training_rows], response[training_rows])
+
+    scale = np.sqrt(np.diag(covariance))
+    correlation = covariance / np.outer(scale, scale)
+    root = np.linalg.cholesky(correlation + 1e-8 * np.eye(len(scale)))
+    residuals = (response - design @ coefficients) / scale
+    whitened = solve_triangular(root, residuals.T, lower=True).T
+
+    frame = Frame(
+        correlate=Correlate(root),
+        bounds=bounds,
+        intercept=centre + spread * coefficients[0],
+        slope=spread * coefficients[1:],
+        scale=spread * scale,
+        warp=warp,
+    )
+    return frame, np.asarray(squash(whitened))
 
 
-def _unbound(
-    theta: np.ndarray, low: np.ndarray, high: np.ndarray, spread: np.ndarray, margin: float
+def _unconstrain(
+    theta: np.ndarray, box: Box, spread: np.ndarray, margin: float
 ) -> tuple[Bounds, np.ndarray]:
     """The layer for these bounds, and θ's preimage under it."""
-    # Where the prior crowds against a bound, a narrower margin keeps the preimage compact.
-    crowd = np.quantile(np.minimum(theta - low, high - theta).clip(0, spread), 0.05, axis=0)
-    bounds = Bounds(low, high, spread * np.sqrt(crowd / spread).clip(1e-3, margin))
-    inset = bounds.margin**2 / spread  # a draw on a bound has no preimage
-    theta = np.where(theta > low, np.where(theta < high, theta, high - inset), low + inset)
+    low, high = box
+
+    # A draw at a distance d from a bound has its preimage about margin² / d beyond it. So where the
+    # prior has much mass close to a bound, a narrower margin keeps the preimage compact.
+    distances = np.minimum(theta - low, high - theta).clip(0, spread)
+    short_distance = np.quantile(distances, 0.05, axis=0)
+    relative_margin = np.sqrt(short_distance / spread).clip(1e-3, margin)
+    bounds = Bounds(low, high, spread * relative_margin)
+
+    # A draw on a bound has no preimage, so it is moved just inside.
+    inset = bounds.margin**2 / spread
+    below_high = np.where(theta < high, theta, high - inset)
+    inside = np.where(theta > low, below_high, low + inset)
     with jax.enable_x64(True):
-        return bounds, np.asarray(bounds.inverse(theta))
+        return bounds, np.asarray(bounds.inverse(inside))
 
 
-def _regress(design: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Least squares without the wild rows: coefficients, and the residuals' covariance."""
+def _log_scale(theta: np.ndarray) -> Warp | None:
+    """A warp, if some parameter spans decades. One for outliers alone is left to `Correlate`."""
+    warp = fit_warp(theta)
+    if warp is not None and (warp.knee == 0).any():
+        return warp
+    return None
 
-    def tame(array: np.ndarray) -> np.ndarray:
-        kept = (np.abs(array) < 2 * KNEE).all(axis=1)
-        return kept if kept.mean() > 0.5 else np.ones_like(kept)
 
-    kept = tame(np.column_stack([design, values]))
+def _regress(design: np.ndarray, response: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Least squares without the outliers: the coefficients, and the residuals' covariance."""
+    used = _inliers(np.column_stack([design, response]))
     for _ in range(3):
-        coefficients = np.linalg.lstsq(design[kept], values[kept], rcond=1e-7)[0]
-        residuals = values - design @ coefficients
+        coefficients, *_ = np.linalg.lstsq(design[used], response[used], rcond=1e-7)
+        residuals = response - design @ coefficients
         centre, spread = centre_and_spread(residuals)
-        kept = tame((residuals - centre) / np.maximum(spread, 1e-6))
-    # The floor is for a parameter that x gives exactly.
-    scatter = residuals[kept].T @ residuals[kept] / kept.sum() + 1e-12 * np.eye(values.shape[1])
-    return coefficients, scatter
+        used = _inliers((residuals - centre) / np.maximum(spread, 1e-6))
+
+    covariance = residuals[used].T @ residuals[used] / used.sum()
+    floor = 1e-12 * np.eye(response.shape[1])  # for a parameter that x gives exactly
+    return coefficients, covariance + floor
+
+
+def _inliers(standardised: np.ndarray) -> np.ndarray:
+    """Which rows have no outlying entry. If most rows have one, none counts as an outlier."""
+    is_inlier = (np.abs(standardised) < OUTLIER).all(axis=1)
+    if is_inlier.mean() > 0.5:
+        return is_inlier
+    return np.ones_like(is_inlier)

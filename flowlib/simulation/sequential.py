@@ -1,6 +1,7 @@
 """The posterior of one observation, from rounds of simulations that close in on it."""
 
 import dataclasses
+import math
 import os
 import warnings
 from typing import Any
@@ -14,19 +15,26 @@ from flowlib.fitting.loop import Callback, check_callback
 from flowlib.flows import Flow
 from flowlib.results.problems import Problem
 from flowlib.runtime import checks
-from flowlib.simulation import truncation
 from flowlib.simulation.calibration import Calibration, calibrate
+from flowlib.simulation.context import Data
 from flowlib.simulation.diagnosis import diagnose
-from flowlib.simulation.fit import COMMITTEE, check_default_networks
+from flowlib.simulation.fit import check_default_networks
 from flowlib.simulation.model import UnfamiliarObservation
-from flowlib.simulation.runs import Data, Plan, Runs, Simulations, read_observation
+from flowlib.simulation.recipe import COMMITTEE_SIZE
+from flowlib.simulation.runs import Plan, Runs, Simulations, read_observation
 from flowlib.simulation.study import Simulator, Study
+from flowlib.simulation.truncation import Prior, Region
 from flowlib.storage import format as files
 from flowlib.storage.checkpoints import check_path
 
-ROUNDS, LEAST_ROUND = 5, 100  # fewer rounds are made where each would have less than this
-BATCHES = 5  # in a round, by default
-CHECKED, MOST_CHECKED = 0.08, 200  # the share of the budget that is kept to check the last fit
+NUM_ROUNDS = 5
+ROUND_SIZE = 100  # by default, fewer rounds are made if each would have fewer runs than this
+MIN_ROUND_SIZE = 50  # that a user may ask for
+BATCHES_PER_ROUND = 5
+
+# The runs that are kept out of the last fit, to check its calibration.
+CALIBRATION_SHARE = 0.08
+MIN_CALIBRATION_RUNS, MAX_CALIBRATION_RUNS = 10, 200
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,6 +42,7 @@ class SequentialFit:
     """The posterior of one observation, and the simulations that it was learned from."""
 
     flow: Flow
+    """The posterior, as an ordinary flow."""
     theta: np.ndarray
     """Every simulation's parameters, in order, shaped (num_simulations, dim)."""
     x: Data
@@ -43,9 +52,11 @@ class SequentialFit:
     draws: np.ndarray
     """Draws of the posterior as it stood after each round, shaped (round, draw, dim)."""
     num_failed: int
+    """The simulations that gave NaN or inf."""
     calibration: Calibration
     """Of the last fit, on simulations near the observation that it was not trained on."""
     problems: list[Problem]
+    """The checks that failed."""
 
     @property
     def simulations(self) -> Simulations:
@@ -60,15 +71,18 @@ class SequentialFit:
     @staticmethod
     def from_tree(tree: dict[str, Any]) -> "SequentialFit":
         """The inverse of `to_tree`."""
-        problems = [Problem(*problem) for problem in tree["problems"]]
-        calibration = Calibration(**tree["calibration"])
-        fields: dict[str, Any] = tree | {"calibration": calibration, "problems": problems}
+        fields = dict(tree)
+        fields["calibration"] = Calibration(**tree["calibration"])
+        fields["problems"] = [Problem(*problem) for problem in tree["problems"]]
         return SequentialFit(**fields)
 
     def __repr__(self) -> str:
-        head = f"{len(self.theta):,} simulations in {len(self.draws)} rounds"
+        heading = (
+            f"SequentialFit: {len(self.theta):,} simulations in {len(self.draws)} rounds, "
+            f"of which {self.num_failed:,} failed."
+        )
         verdict = [f"- {problem}" for problem in self.problems] or ["No check failed."]
-        return "\n".join([f"SequentialFit: {head}, of which {self.num_failed:,} failed.", *verdict])
+        return "\n".join([heading, *verdict])
 
 
 def fit_sequential(
@@ -87,7 +101,7 @@ def fit_sequential(
 ) -> SequentialFit:
     """Learn the posterior of `observed`, spending `num_simulations` runs where it matters.
 
-    Each round draws from the prior within the region that the last one's posterior left open.
+    Each round draws from the prior, truncated to a region around the last round's posterior.
     Every argument is checked before the first run. If anything is raised after that, by the
     simulator or by Ctrl-C, the finished runs are in the error's `.simulations`.
 
@@ -103,8 +117,8 @@ def fit_sequential(
         num_simulations: The runs in all, counting those in `simulations` and in `checkpoint`.
         num_rounds: By default five, or one for each 100 runs if that is fewer.
         batch_size: The most rows in one call of the simulator; by default a fifth of a round.
-        simulations: Runs already paid for, as (theta, x). They must be draws of the prior, or runs
-            of this function for this observation.
+        simulations: Runs that you already have, as (theta, x). They must be draws of the prior,
+            or runs of this function for this observation.
         checkpoint: A file that keeps every finished batch. A later call with the same prior and
             observation takes them up, whatever its other options are.
         callback: Called as `callback(step, flow)` every 100 steps of each round's training, with
@@ -115,28 +129,25 @@ def fit_sequential(
     if not callable(simulator):
         raise TypeError("simulator must be a function, called as simulator(key, theta).")
     check_callback(callback)
-    vectors, (layout, row) = truncation.Prior(prior), read_observation(observed)
-    vectors.check()
-    check_default_networks(vectors.dim, layout)
-    width = vectors.dim + layout.width
-    budget = checks.draws("num_simulations", num_simulations, width, least=LEAST_ROUND)
-    if num_rounds is None:
-        num_rounds = min(ROUNDS, budget // LEAST_ROUND)
-    num_rounds = checks.count("num_rounds", num_rounds, most=budget // (LEAST_ROUND // 2))
-    if batch_size is None:
-        batch_size = -(-budget // (num_rounds * BATCHES))
-    plan = Plan(seed, budget, num_rounds, checks.count("batch_size", batch_size))
 
-    runs = Runs(vectors, layout, row, plan, check_path(checkpoint))
+    vector_prior = Prior(prior)
+    layout, observed_row = read_observation(observed)
+    vector_prior.check()
+    check_default_networks(vector_prior.dim, layout)
+
+    run_width = vector_prior.dim + layout.width
+    budget = checks.draws("num_simulations", num_simulations, run_width, least=ROUND_SIZE)
+    plan = _plan(seed, budget, num_rounds, batch_size)
+    runs = Runs(vector_prior, layout, observed_row, plan, check_path(checkpoint))
     if simulations is not None:
         runs.inherit(simulations)
-    total = checks.draws("simulations", max(budget, len(runs.theta)), width)
-    if runs.path is not None and 8 * total * width > 0.95 * files.MAX_BYTES:
-        raise ValueError(
-            f"A checkpoint of {total:,} runs of {width:,} numbers would be past the limit of "
-            f"{files.MAX_BYTES >> 30} GiB for a file. Summarise x, or lower num_simulations."
-        )
+
+    # Runs that are already made are all used, even if they exceed the budget.
+    total = checks.draws("simulations", max(budget, len(runs.theta)), run_width)
+    if runs.path is not None:
+        _check_file_size(total, run_width)
     runs.write()  # a path that cannot be written fails before any work
+
     try:
         return _run_rounds(Study(simulator, runs, callback, progress_bar), total)
     except BaseException as error:
@@ -149,43 +160,86 @@ def fit_sequential(
         raise
 
 
-def _run_rounds(study: Study, total: int) -> SequentialFit:
-    runs, num_rounds = study.runs, study.runs.plan.num_rounds
-    rounds = np.arange(total) * num_rounds // total
-    for number, size in enumerate(np.bincount(rounds)):
-        # Inherited runs may have come from this very key, and must not be drawn a second time.
-        rng = np.random.default_rng([*runs.plan.seed.ravel(), number, runs.inherited])
-        drawing, fitting, enclosing = rng.spawn(3)
-        study.simulate(drawing, size, f"Round {number + 1} of {num_rounds}")
-        if number == num_rounds - 1:
-            break
-        if number == len(runs.guesses):
-            runs.guesses.append(study.guess(fitting))
-            runs.write()
-        study.cut(truncation.Region.around(enclosing, *runs.guesses[number]))
+def _plan(seed: np.ndarray, budget: int, num_rounds: int | None, batch_size: int | None) -> Plan:
+    if num_rounds is None:
+        num_rounds = min(NUM_ROUNDS, budget // ROUND_SIZE)
+    num_rounds = checks.count("num_rounds", num_rounds, most=budget // MIN_ROUND_SIZE)
 
-    usable, layout = study.usable(), study.layout
-    checked = min(max(round(CHECKED * total), 10), MOST_CHECKED, len(usable) // 3)
-    held, kept = np.split(fitting.permutation(usable), [checked])
-    flow = study.fit(fitting, kept, COMMITTEE)
+    if batch_size is None:
+        batch_size = math.ceil(budget / (num_rounds * BATCHES_PER_ROUND))
+    batch_size = checks.count("batch_size", batch_size)
+    return Plan(seed, budget, num_rounds, batch_size)
+
+
+def _check_file_size(num_runs: int, run_width: int) -> None:
+    num_bytes = 8 * num_runs * run_width
+    if num_bytes > 0.95 * files.MAX_BYTES:  # the rest is for the rounds' posteriors
+        raise ValueError(
+            f"A checkpoint of {num_runs:,} runs of {run_width:,} numbers would be past the limit "
+            f"of {files.MAX_BYTES >> 30} GiB for a file. Summarise x, or lower num_simulations."
+        )
+
+
+def _run_rounds(study: Study, total: int) -> SequentialFit:
+    runs = study.runs
+    num_rounds = runs.plan.num_rounds
+    round_of_run = np.arange(total) * num_rounds // total
+
+    for index, size in enumerate(np.bincount(round_of_run)):
+        # Each step has a generator of its own, so that skipping one on resuming changes no other.
+        # The seed counts the inherited runs, which may have come from this very key and must not
+        # be drawn a second time.
+        rng = np.random.default_rng([*runs.plan.seed.ravel(), index, runs.num_inherited])
+        simulation_rng, fit_rng, region_rng = rng.spawn(3)
+
+        study.simulate(simulation_rng, size, f"Round {index + 1} of {num_rounds}")
+        if index == num_rounds - 1:
+            break
+
+        if index == len(runs.posteriors):  # so it was not in the checkpoint
+            runs.posteriors.append(study.posterior_so_far(fit_rng))
+            runs.write()
+        posterior = runs.posteriors[index]
+        study.truncate(Region.around(region_rng, posterior.draws, posterior.widened))
+
+    return _last_fit(fit_rng, region_rng, study, round_of_run)
+
+
+def _last_fit(
+    rng: np.random.Generator,
+    diagnosis_rng: np.random.Generator,
+    study: Study,
+    round_of_run: np.ndarray,
+) -> SequentialFit:
+    """The result of a study whose simulations are all made."""
+    runs, layout = study.runs, study.layout
+    usable = study.usable()
+    wanted = max(round(CALIBRATION_SHARE * len(round_of_run)), MIN_CALIBRATION_RUNS)
+    num_held_out = min(wanted, MAX_CALIBRATION_RUNS, len(usable) // 3)
+    held_out, kept = np.split(rng.permutation(usable), [num_held_out])
+    flow = study.fit(rng, kept, COMMITTEE_SIZE)
+
+    # An unfamiliar observation is reported by `diagnose`, as a problem.
     with warnings.catch_warnings(action="ignore", category=UnfamiliarObservation):
-        report = calibrate(
-            checks.new_key(fitting),
+        calibration = calibrate(
+            checks.new_key(rng),
             flow,
-            runs.theta[held],
-            layout.join(runs.rows[held]),
+            runs.theta[held_out],
+            layout.join(runs.rows[held_out]),
             num_samples=40,
             progress_bar=study.progress_bar,
         )
         posterior = flow.given(layout.join(study.observed))
-    draws = study.sample(fitting, flow)
+
+    draws = study.sample(rng, flow)
+    earlier_draws = [earlier.draws for earlier in runs.posteriors]
     return SequentialFit(
         flow=posterior,
         theta=runs.theta,
         x=layout.join(runs.rows),
-        rounds=rounds,
-        draws=np.array([*(guess for guess, _ in runs.guesses), draws]),
+        rounds=round_of_run,
+        draws=np.array([*earlier_draws, draws]),
         num_failed=int(study.failed.sum()),
-        calibration=report,
-        problems=diagnose(enclosing, study, flow, draws) + report.problems,
+        calibration=calibration,
+        problems=diagnose(diagnosis_rng, study, flow, draws) + calibration.problems,
     )

@@ -1,200 +1,277 @@
-"""Adaptive solves of the posterior's ODE, each row with steps and random numbers of its own."""
+"""Adaptive solves of the posterior's ODE.
+
+Each solve has its own step sizes and random numbers, so its result does not depend on what else is
+in the batch.
+"""
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from flowlib.fitting.paths import ProbabilityPath
 from flowlib.flows import Chain
 from flowlib.flows.base import normal_log_prob, promote
 from flowlib.runtime import devices, threads
+from flowlib.runtime.arrays import AnyArray
 from flowlib.runtime.compiling import compiled
 from flowlib.runtime.progress import progress
+from flowlib.simulation.committee import Committee
 from flowlib.simulation.frame import Frame
 from flowlib.simulation.network import ConditionedField, Trunk
 
-BLOCK = 256
-WAVE = 64  # blocks in flight at once
+BLOCK = 256  # solves in one compiled call
+BLOCKS_AT_ONCE = 64  # that are handed to the threads together
 MAX_STEPS = 1024
 
+Field = Callable[[Array, Array], Array]
+"""The right-hand side of an ODE, as a function of the time and the state."""
 
-class Shared(NamedTuple):
-    """What every row of a solve has in common."""
+
+class Condition(NamedTuple):
+    """All that the flow needs of an observation. For a batch, both have a leading axis."""
+
+    encoded: AnyArray
+    """The encoder's output."""
+    shift: AnyArray
+    """The frame's linear prediction of θ."""
+
+    def at(self, index: int | AnyArray) -> "Condition":
+        """One or some of a batch."""
+        return Condition(self.encoded[index], self.shift[index])
+
+
+class Decoder(NamedTuple):
+    """The parts of a conditional flow that follow its encoder: from noise and a condition to θ."""
 
     path: ProbabilityPath
-    trunk: Trunk
+    trunk: Trunk | Committee
     frame: Frame
-    tolerance: Any
+
+    def given(self, condition: Condition) -> tuple[ConditionedField, Chain]:
+        """For one observation, the ODE's velocity and the map from the ODE's end to θ."""
+        field = ConditionedField(self.path, self.trunk, condition.encoded)
+        return field, Chain(self.frame.layers(condition.shift, self.trunk))
 
 
-class Row(NamedTuple):
-    """One solve. `theta` is read only where a density is asked for."""
-
-    encoded: Any
-    shift: Any
-    label: Any
-    theta: Any
-
-
-def joint(field: Any, t: Array, state: Array, probe: Array | None = None) -> Array:
-    """d/dt of (θ, log q), which is (v, −div v).
+def joint(field: Field, t: Array, state: Array, probe: Array | None = None) -> Array:
+    """d/dt of the state (θ, log q), which is (v, −div v).
 
     With a probe ε of random signs, the divergence is Hutchinson's estimate εᵀ(∂v/∂θ)ε.
     """
-    velocity, linear = jax.linearize(functools.partial(field, t), state[:-1])
+    velocity, jacobian_times = jax.linearize(functools.partial(field, t), state[:-1])
     if probe is None:
-        divergence = jnp.trace(jax.vmap(linear)(jnp.eye(len(velocity), dtype=state.dtype)))
+        identity = jnp.eye(len(velocity), dtype=state.dtype)
+        divergence = jnp.trace(jax.vmap(jacobian_times)(identity))
     else:
-        divergence = jnp.sum(probe * linear(probe))
+        divergence = jnp.sum(probe * jacobian_times(probe))
     return jnp.append(velocity, -divergence)
 
 
 @dataclasses.dataclass(frozen=True)
 class Draw:
-    """One draw, and its log density if asked, from one solve."""
+    """A solve forwards in time, for one draw and its log density."""
 
-    noise: Any
-    """The dtype of the random numbers, which is the caller's."""
-    density: bool = False
+    noise_dtype: np.dtype
+    """The caller's precision, in which the noise is drawn even if the solve runs in float64."""
+    with_density: bool = False
+    """If not, the divergence is not integrated, and the log density is returned as zero."""
     hutchinson: bool = False
+    """Whether to estimate the divergence from one random probe."""
 
-    def __call__(self, shared: Shared, row: Row, key: Array) -> tuple[Array, Array]:
-        field, outer = _parts(shared, row)
-        first, second = jax.random.split(key)
-        state = noise = jax.random.normal(first, (field.dim,), self.noise).astype(row.theta.dtype)
-        if self.density:
-            probe = _probe(second, noise) if self.hutchinson else None
-            state = jnp.append(noise, normal_log_prob(noise))
-            field = functools.partial(joint, field, probe=probe)
-        state = _integrate(shared, field, state, start=0.0, end=1.0)
-        theta, log_det = outer.forward_point(state[: len(noise)])
-        return theta, state[-1] - log_det if self.density else jnp.zeros_like(log_det)
+    def __call__(
+        self, field: ConditionedField, to_theta: Chain, theta: Array, key: Array, tolerance: Array
+    ) -> tuple[Array, Array]:
+        """`theta` gives only the shape and the precision of the draw."""
+        noise_key, probe_key = jax.random.split(key)
+        z = jax.random.normal(noise_key, theta.shape, self.noise_dtype).astype(theta.dtype)
+        if not self.with_density:
+            y = _integrate(field, field.path, z, tolerance, start=0.0, end=1.0)
+            draw, log_det = to_theta.forward_point(y)
+            return draw, jnp.zeros_like(log_det)
+
+        joint_field = _joint_field(field, probe_key, z, self.hutchinson)
+        state = jnp.append(z, normal_log_prob(z))
+        state = _integrate(joint_field, field.path, state, tolerance, start=0.0, end=1.0)
+        y, log_prob = state[:-1], state[-1]
+        draw, log_det = to_theta.forward_point(y)
+        return draw, log_prob - log_det
 
 
 @dataclasses.dataclass(frozen=True)
 class Density:
-    """The log density at one point, from a solve backwards in time."""
+    """A solve backwards in time, for the log density at a given θ."""
 
     hutchinson: bool
+    """Whether to estimate the divergence from one random probe."""
 
-    def __call__(self, shared: Shared, row: Row, key: Array) -> tuple[Array, Array]:
-        field, outer = _parts(shared, row)
-        y, log_det = outer.inverse_point(row.theta)
-        possible = jnp.isfinite(y).all() & jnp.isfinite(log_det)
-        probe = _probe(key, y) if self.hutchinson else None
-        state = jnp.append(jnp.where(possible, y, 0), 0)
-        state = _integrate(shared, functools.partial(joint, field, probe=probe), state, 1.0, 0.0)
-        log_prob = normal_log_prob(state[:-1]) - state[-1] + log_det
-        return row.theta, jnp.where(possible, log_prob, -jnp.inf)
+    def __call__(
+        self, field: ConditionedField, to_theta: Chain, theta: Array, key: Array, tolerance: Array
+    ) -> tuple[Array, Array]:
+        y, log_det = to_theta.inverse_point(theta)
+        # A θ outside the bounds has no y. The origin stands in for it, so that the solve succeeds.
+        in_support = jnp.isfinite(y).all() & jnp.isfinite(log_det)
+        state = jnp.append(jnp.where(in_support, y, 0), 0)
+
+        joint_field = _joint_field(field, key, y, self.hutchinson)
+        state = _integrate(joint_field, field.path, state, tolerance, start=1.0, end=0.0)
+        z, change = state[:-1], state[-1]
+        log_prob = normal_log_prob(z) - change + log_det
+        return theta, jnp.where(in_support, log_prob, -jnp.inf)
 
 
 def run(
     solve: Draw | Density,
-    shared: Shared,
+    decoder: Decoder,
+    conditions: Condition,
+    labels: np.ndarray,
     key: Array,
-    observations: Row,
     n: int,
     *,
+    theta: np.ndarray | None = None,
+    tolerance: float,
     progress_bar: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """n solves for each observation: points (B, n, dim) and log densities (B, n).
+    """n solves for each of B observations: points (B, n, dim) and their log densities (B, n).
 
-    The fields of `observations` have a row for each, and its `theta` is None or (B, n, dim).
-    Rows are gathered a block at a time, so memory holds little besides the result.
+    The inputs of the solves are gathered a block at a time, so memory holds little but the result.
+
+    Args:
+        solve: What to compute.
+        decoder: The flow.
+        conditions: The B observations.
+        labels: Their `key_labels`.
+        key: The key from which every solve's own is derived.
+        n: The solves for each observation.
+        theta: For a `Density`, the points at which it is wanted, shaped (B, n, dim).
+        tolerance: The solver's relative and absolute tolerance.
+        progress_bar: Whether to show progress, if there are many blocks.
     """
-    size, dim = len(observations.encoded) * n, shared.trunk.dim
+    num_observations = len(labels)
+    num_solves = num_observations * n
+    dim = decoder.trunk.dim
     dtype = jnp.result_type(float)
-    points, log_probs = np.empty((size, dim), dtype), np.empty(size, dtype)
-    shared = jax.device_put(shared)
+    points = np.empty((num_solves, dim), dtype)
+    log_probs = np.empty(num_solves, dtype)
+    shared = jax.device_put((decoder, np.float32(tolerance)))
 
-    def fill(start: int) -> None:
-        which, draw = np.divmod(np.arange(start, start + BLOCK).clip(max=size - 1), n)
-        given = observations.theta
-        theta = np.zeros((BLOCK, dim)) if given is None else given[which, draw]
-        label = np.column_stack([observations.label[which], draw]).astype(np.uint32)
-        rows = Row(
-            observations.encoded[which], observations.shift[which], label, theta.astype(dtype)
+    def fill_block(start: int) -> None:
+        # The last block is padded with copies of the last solve, so that all have one shape.
+        indices = np.arange(start, start + BLOCK).clip(max=num_solves - 1)
+        observation, draw = np.divmod(indices, n)
+        block_theta = np.zeros((BLOCK, dim)) if theta is None else theta[observation, draw]
+        block = _Inputs(
+            condition=conditions.at(observation),
+            label=np.column_stack([labels[observation], draw]).astype(np.uint32),
+            theta=block_theta.astype(dtype),
         )
-        found = jax.device_get(_block(solve, shared, key, rows))
-        if np.isnan(found[0]).any() or np.isnan(found[1]).any():
+
+        block_points, block_log_probs = jax.device_get(_compiled_block(solve, *shared, key, block))
+        if np.isnan(block_points).any() or np.isnan(block_log_probs).any():
             raise FloatingPointError(
                 f"A solve did not reach its tolerance in {MAX_STEPS} steps. Raise tolerance, or "
                 "use flow.given(x), whose steps are fixed."
             )
-        for whole, part in zip((points, log_probs), found, strict=True):
-            whole[start : start + BLOCK] = part[: size - start]
+        points[start : start + BLOCK] = block_points[: num_solves - start]
+        log_probs[start : start + BLOCK] = block_log_probs[: num_solves - start]
 
-    starts = range(0, size, BLOCK)
-    with progress("Solving", len(starts), progress_bar and len(starts) > WAVE) as advance:
+    starts = range(0, num_solves, BLOCK)
+    is_long = len(starts) > BLOCKS_AT_ONCE
+    with progress("Solving", len(starts), progress_bar and is_long) as advance:
         if starts:
-            fill(0)  # compile once, before the threads begin
+            fill_block(0)  # compile once, before the threads begin
             advance(1, "")
-        for wave in range(1, len(starts), WAVE):
-            threads.parallel(fill, starts[wave : wave + WAVE], done=lambda: advance(1, ""))
-    shape = len(observations.encoded), n
-    return points.reshape(*shape, dim), log_probs.reshape(shape)
+        for first in range(1, len(starts), BLOCKS_AT_ONCE):
+            group = starts[first : first + BLOCKS_AT_ONCE]
+            threads.parallel(fill_block, group, done=lambda: advance(1, ""))
+    return points.reshape(num_observations, n, dim), log_probs.reshape(num_observations, n)
 
 
-def labels(rows: np.ndarray) -> np.ndarray:
-    """Three words for each row that decide its random numbers, wherever it is in its batch.
+def key_labels(observations: AnyArray) -> np.ndarray:
+    """Three integers for each row, which decide its random numbers wherever it is in its batch.
 
-    Two are a hash of its values. The third counts its earlier copies, so that equal
-    observations still get independent draws.
+    Two are a hash of its values. The third counts its earlier copies, so that equal observations
+    still get independent draws.
     """
-    weights = np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype=np.uint64) | 1
+    size, width = observations.shape
+    multipliers = np.random.default_rng(0).integers(2**64, size=width, dtype=np.uint64) | 1
     with np.errstate(over="ignore"):
-        words = (rows.astype(np.float32) + 0).view(np.uint32)
-    hashes = words.astype(np.uint64) @ weights
+        values = np.asarray(observations).astype(np.float32) + 0  # which turns −0 into 0
+    hashes = values.view(np.uint32).astype(np.uint64) @ multipliers
+
+    # Once they are sorted, equal hashes lie together, in the order in which they came.
     order = np.argsort(hashes, kind="stable")
-    copies = np.empty(len(rows), np.uint64)
-    copies[order] = np.arange(len(rows)) - np.searchsorted(hashes[order], hashes[order])
-    return np.column_stack([hashes >> 32, hashes, copies]).astype(np.uint32)
+    first_copy = np.searchsorted(hashes[order], hashes[order])
+    earlier_copies = np.empty(size, np.uint64)
+    earlier_copies[order] = np.arange(size) - first_copy
+    return np.column_stack([hashes >> 32, hashes, earlier_copies]).astype(np.uint32)
 
 
-def _parts(shared: Shared, row: Row) -> tuple[Any, Chain]:
-    field = ConditionedField(shared.path, shared.trunk, row.encoded)
-    return promote((field, Chain(shared.frame.layers(row.shift))), row.theta)[0]
+class _Inputs(NamedTuple):
+    """What differs between solves. For a block of them, each array has a leading axis."""
+
+    condition: Condition
+    label: AnyArray
+    """The observation's `key_labels`, and then the number of the draw."""
+    theta: AnyArray
+    """Where the density is wanted, or zeros for a draw."""
 
 
-def _probe(key: Array, like: Array) -> Array:
-    return jax.random.rademacher(key, like.shape, like.dtype)
+def _solve_block(
+    solve: Draw | Density, decoder: Decoder, tolerance: Array, key: Array, block: _Inputs
+) -> tuple[Array, Array]:
+    def solve_one(inputs: _Inputs) -> tuple[Array, Array]:
+        solve_key = functools.reduce(jax.random.fold_in, inputs.label, key)
+        (field, to_theta), _ = promote(decoder.given(inputs.condition), inputs.theta)
+        return solve(field, to_theta, jnp.asarray(inputs.theta), solve_key, tolerance)
+
+    return devices.gather(jax.vmap(solve_one)(devices.shard(block)))
 
 
-def _integrate(shared: Shared, field: Any, state: Array, start: float, end: float) -> Array:
-    """Solve from one end of the path to the other. A solve that fails gives NaN."""
+_compiled_block = compiled(_solve_block, num_static=1)
+
+
+def _joint_field(field: Field, key: Array, point: Array, hutchinson: bool) -> Field:
+    """`joint` for one solve, which keeps the same probe throughout."""
+    probe = jax.random.rademacher(key, point.shape, point.dtype) if hutchinson else None
+    return functools.partial(joint, field, probe=probe)
+
+
+def _integrate(
+    field: Field, path: ProbabilityPath, state: Array, tolerance: Array, *, start: float, end: float
+) -> Array:
+    """Solve from one end of the path to the other. A solve that fails gives NaN.
+
+    The solver's own time u runs between 0 and 1. The path's time is t = `path.warp(u)`, which
+    slows down where detail forms.
+    """
     import diffrax  # slow to import
 
-    def warped(u: Any, state: Any, _: Any) -> Array:
+    def field_in_u(u: ArrayLike, state: Array, args: None) -> Array:
         u = jnp.asarray(u, state.dtype)
-        t, pace = jax.jvp(shared.path.warp, (u,), (jnp.ones_like(u),))
-        return pace * field(t, state)
+        t, dt_du = jax.jvp(path.warp, (u,), (jnp.ones_like(u),))
+        return dt_du * field(t, state)
 
+    # With no limit, the steps grow so long in the smooth early part that they skip the late detail.
+    controller = diffrax.PIDController(rtol=tolerance, atol=tolerance, dtmax=0.25)
     solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(warped),
+        diffrax.ODETerm(field_in_u),
         diffrax.Tsit5(),
-        start,
-        end,
-        0.1 * (end - start),
-        state,
-        # Unchecked, the steps grow so long in the calm early part that they jump the end.
-        stepsize_controller=diffrax.PIDController(shared.tolerance, shared.tolerance, dtmax=0.25),
+        t0=start,
+        t1=end,
+        dt0=0.1 * (end - start),
+        y0=state,
+        stepsize_controller=controller,
         adjoint=diffrax.ForwardMode(),
         max_steps=MAX_STEPS,
         throw=False,
     )
-    return jnp.where(solution.result == diffrax.RESULTS.successful, solution.ys[0], jnp.nan)  # type: ignore[index]
-
-
-def _solve_rows(solve: Draw | Density, shared: Shared, key: Array, rows: Row) -> Any:
-    def one(row: Row) -> tuple[Array, Array]:
-        return solve(shared, row, functools.reduce(jax.random.fold_in, row.label, key))
-
-    return devices.gather(jax.vmap(one)(devices.shard(rows)))
-
-
-_block = compiled(_solve_rows, num_static=1)
+    assert solution.ys is not None  # the last state is saved
+    succeeded = solution.result == diffrax.RESULTS.successful
+    return jnp.where(succeeded, solution.ys[0], jnp.nan)

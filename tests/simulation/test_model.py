@@ -1,10 +1,13 @@
 import dataclasses
+import json
+from pathlib import Path
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors
 from scipy.integrate import solve_ivp
 from scipy.stats import norm
 
@@ -50,9 +53,9 @@ def test_a_tighter_tolerance_brings_the_solves_closer(flow):
 
 def test_an_observations_result_does_not_depend_on_its_batch(flow):
     together, log_q = flow.sample_and_log_prob(KEY, 20, X)
-    alone, own_log_q = flow.sample_and_log_prob(KEY, 20, X[2])
+    alone, log_q_alone = flow.sample_and_log_prob(KEY, 20, X[2])
     np.testing.assert_allclose(together[2], alone, atol=1e-4)
-    np.testing.assert_allclose(log_q[2], own_log_q, atol=2e-3)
+    np.testing.assert_allclose(log_q[2], log_q_alone, atol=2e-3)
     np.testing.assert_array_equal(flow.sample(KEY, 20, X)[::-1], flow.sample(KEY, 20, X[::-1]))
 
 
@@ -126,11 +129,26 @@ def test_both_kinds_of_flow_survive_a_file(flow, given, tmp_path):
         flowlib.load(tmp_path / "flow", embedding=object())
 
 
+def test_a_file_whose_frame_has_a_spread_gives_the_draws_and_densities_that_it_gave():
+    path = Path(__file__).parents[1] / "saved" / "format_2" / "conditional.flow"
+    with safetensors.safe_open(path, "numpy") as file:
+        description = json.loads(file.metadata()["flow"])
+    assert "spread" in description["fields"]["frame"]["fields"]
+
+    flow = flowlib.load(path)
+    assert flow.trunk.spread > 1.05  # so that leaving it out, or applying it twice, would show
+    draws, log_q = flow.sample_and_log_prob(KEY, 2, [0.2, 0.4])
+    np.testing.assert_allclose(draws, [[0.269165, 0.468969], [0.436888, 0.598350]], atol=1e-4)
+    np.testing.assert_allclose(log_q, [2.158793, -1.854877], atol=1e-3)
+    np.testing.assert_allclose(flow.given([0.2, 0.4]).log_prob(draws), log_q, atol=0.02)
+
+
 def test_a_file_whose_parts_do_not_fit_is_refused(flow, tmp_path):
     huge = dataclasses.replace(flow.context.layout, shapes=((10**6, 10**6),))
     for broken in (
         dataclasses.replace(flow, context=dataclasses.replace(flow.context, layout=huge)),
         dataclasses.replace(flow, trunk=flow.encoder),
+        eqx.tree_at(lambda f: f.trunk.spread, flow, np.ones(2, np.float32)),
         eqx.tree_at(lambda f: f.frame.slope, flow, np.ones((3, 2))),
         eqx.tree_at(lambda f: f.encoder.first.layers[0]["kernel"], flow, np.ones((5, 32))),
     ):

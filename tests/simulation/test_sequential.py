@@ -6,6 +6,7 @@ from scipy import stats
 
 import flowlib
 from flowlib.simulation import diagnosis, study, truncation
+from flowlib.simulation.runs import RoundPosterior
 
 KEY = jax.random.key(0)
 PRIOR, OBSERVED = dist.Uniform(np.full(2, -10.0), 10.0), np.array([3.0, -4.0])
@@ -96,9 +97,9 @@ def test_runs_that_are_passed_back_count_towards_a_larger_budget(unbroken):
 @pytest.mark.parametrize("options", [{"num_simulations": 3000}, {"batch_size": 7}])
 def test_a_checkpoint_keeps_its_runs_when_the_options_change(options, tmp_path):
     found = []
-    for own, runs in (({}, 80), (options, 20)):
+    for changed, runs in (({}, 80), (options, 20)):
         with pytest.raises(KeyboardInterrupt) as killed:
-            run(Simulator(dies_after=runs), checkpoint=tmp_path / "run", **own)
+            run(Simulator(dies_after=runs), checkpoint=tmp_path / "run", **changed)
         found.append(killed.value.simulations)
     first, second = found
     np.testing.assert_array_equal(second.x[: len(first.x)], first.x)
@@ -171,9 +172,10 @@ def test_an_observation_that_the_simulator_cannot_make_is_a_problem():
 
 def test_a_round_that_cuts_off_the_posterior_is_a_problem(monkeypatch):
     def misled(self, rng):
-        return rng.normal(OBSERVED + 0.9, 0.2, (study.REGION_DRAWS, 2)), 1.0
+        draws = rng.normal(OBSERVED + 0.9, 0.2, (study.NUM_POSTERIOR_DRAWS, 2))
+        return RoundPosterior(draws, widened=1.0)
 
-    monkeypatch.setattr(study.Study, "guess", misled)
+    monkeypatch.setattr(study.Study, "posterior_so_far", misled)
     codes = {problem.code for problem in run(Simulator()).problems}
     assert codes & {"cut_too_soon", "unfamiliar_observation"}
 
