@@ -1,4 +1,14 @@
-"""Every flow family, behind the one interface of `Flow`."""
+"""Normalizing flows: bijections x = Φ(z) that carry a standard normal z to another distribution.
+
+Start with `base.Flow`, the interface that every family shares. The other modules hold:
+
+- families that are trained by gradient descent: `splines`, `autoregressive`, `residual`, `ode` and
+  `model`;
+- families that `infer` fits by regression: `triangular`, `mixture` and `low_rank`;
+- simple layers, and ways to join layers: `affine`, `bounds`, `permutation`, `units` and `compose`;
+- what these are built from: `parts`, `network`, `modules`, `roots` and `matrices`;
+- adapters for NumPyro: `interop`.
+"""
 
 from flowlib.flows import low_rank, mixture  # noqa: F401  (so that `load` knows their classes)
 from flowlib.flows.affine import Affine

@@ -1,7 +1,5 @@
 """A bijection from all of ℝᵈ onto a box."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,34 +9,45 @@ from numpy.typing import ArrayLike
 from flowlib.flows.base import Flow
 from flowlib.flows.parts import frozen
 from flowlib.runtime import checks
+from flowlib.runtime.arrays import AnyArray
 
 
 class Bounds(Flow):
-    """Bends each coordinate away from its bounds, within a few margins m of them.
+    """Maps each coordinate into an interval, and is nearly the identity well inside it.
 
-    With only a low bound, z = x − m²/(x − low). Unlike a logistic map it is nearly the identity
-    inside, so what is linear in z stays linear in x, and it nears a bound so slowly that a stray
-    z is not rounded onto it. A bound may be infinite. A point outside the box has no preimage:
-    its inverse log-determinant is −inf, which makes a flow's density there zero.
+    With only a low bound and a margin m, z = x − m²/(x − low). With only a high one,
+    z = x + m²/(high − x). With both, one map follows the other.
+
+    Unlike under a logistic map, what is linear in z stays nearly linear in x. And x nears a bound
+    only as 1/|z|, so that an outlying z is not rounded onto it. A point outside the box has no
+    preimage: its inverse log-determinant is −inf, which makes a flow's density there zero.
 
         flows.Chain([flow, flows.Bounds([0.0, -1.0], [np.inf, 1.0], margin=0.05)])
+
+    Args:
+        low: The low bounds: a vector, or one number for every coordinate. They may be −inf.
+        high: Likewise the high bounds, which may be inf.
+        margin: Likewise m. The map departs from the identity within a few margins of a bound.
     """
 
-    low: Any = frozen()
-    high: Any = frozen()
-    margin: Any = frozen()
+    low: np.ndarray = frozen()
+    high: np.ndarray = frozen()
+    margin: np.ndarray = frozen()
 
     def __init__(self, low: ArrayLike, high: ArrayLike, margin: ArrayLike) -> None:
-        given = checks.floats("low", low), checks.floats("high", high)
-        arrays = [
-            np.array(a, np.float64, ndmin=1) for a in (*given, checks.finite("margin", margin))
+        given = [
+            checks.floats("low", low),
+            checks.floats("high", high),
+            checks.finite("margin", margin),
         ]
-        shapes = {array.shape for array in arrays} - {(1,)}
-        if len(shapes) > 1:
+        arrays = [np.array(value, np.float64, ndmin=1) for value in given]
+        shapes = [array.shape for array in arrays]
+        if len(set(shapes) - {(1,)}) > 1:
             raise ValueError(
                 "low, high and margin must be numbers or vectors of one length; "
-                f"got shapes {[array.shape for array in arrays]}."
+                f"got shapes {shapes}."
             )
+
         self.low, self.high, self.margin = map(np.array, np.broadcast_arrays(*arrays))
         self.check_loaded()
 
@@ -47,51 +56,71 @@ class Bounds(Flow):
         return self.low.shape[-1]
 
     def forward_point(self, z: Array) -> tuple[Array, Array]:
-        # The second bend lowers every point a little, so the first stops that much above low.
+        # The second map lowers every point a little, so the first stops that much above `low`.
         floor = self.low + self.margin * (self.margin / (self.high - self.low))
-        y, first = _bend(z, floor, self.margin)
-        x, second = _bend(-y, -self.high, self.margin)
+        y, first_log_det = _map_above(z, floor, self.margin)
+
+        # x is below `high` when −x is above −high.
+        minus_x, second_log_det = _map_above(-y, -self.high, self.margin)
+
         # Rounding could still land on a bound, where the density is zero.
-        return jnp.clip(-x, *self._inside()), first + second
+        x = jnp.clip(-minus_x, *self._interior())
+        return x, first_log_det + second_log_det
 
     def inverse_point(self, x: Array) -> tuple[Array, Array]:
-        inside = (x > self.low) & (x < self.high)
-        x = jnp.where(inside, x, jnp.clip(x, *self._inside()))
-        up = _nearness(self.high - x, self.margin)
-        down = _nearness(x - self.low, self.margin)
+        # A point outside is moved inside, so that the arithmetic and its gradient stay finite.
+        is_inside = (x > self.low) & (x < self.high)
+        x = jnp.where(is_inside, x, jnp.clip(x, *self._interior()))
+
+        # How many margins each of the two maps moves the point. In the terms of `forward_point`
+        # these are m / (high − x) and m / (y − floor), the second without forming y.
+        up = _margin_over(self.high - x, self.margin)
+        down = _margin_over(x - self.low, self.margin)
         down = down / (1 + up * self.margin / (self.high - self.low))
+
         log_det = jnp.sum(jnp.log1p(up**2) + jnp.log1p(down**2))
-        return x + self.margin * (up - down), jnp.where(inside.all(), log_det, -jnp.inf)
+        z = x + self.margin * (up - down)
+        return z, jnp.where(is_inside.all(), log_det, -jnp.inf)
 
     def check_loaded(self) -> None:
-        if not self.low.shape == self.high.shape == self.margin.shape == (max(self.low.size, 1),):
+        is_vector = self.low.ndim == 1 and self.low.size > 0
+        if not is_vector or not self.low.shape == self.high.shape == self.margin.shape:
             raise ValueError("low, high and margin must be numbers or vectors of one length.")
         if not (self.low < self.high).all():
             raise ValueError("Each low bound must lie below its high bound, and none may be NaN.")
         if not ((self.margin > 0) & np.isfinite(self.margin)).all():
             raise ValueError("margin must be positive and finite.")
 
-    def _inside(self) -> tuple[Array, Array]:
+    def _interior(self) -> tuple[Array, Array]:
         """The bounds, moved inward by a rounding error."""
         low, high = jax.lax.stop_gradient((jnp.asarray(self.low), jnp.asarray(self.high)))
-        limits = jnp.finfo(low.dtype)
-        return (
-            jnp.maximum(jnp.nextafter(low, high), low + limits.tiny),
-            jnp.minimum(jnp.nextafter(high, low), high - limits.tiny),
-        )
+
+        # The neighbour of a bound at zero is a subnormal number, which JAX treats as zero.
+        tiny = jnp.finfo(low.dtype).tiny
+        inner_low = jnp.maximum(jnp.nextafter(low, high), low + tiny)
+        inner_high = jnp.minimum(jnp.nextafter(high, low), high - tiny)
+        return inner_low, inner_high
 
 
-def _bend(z: Array, floor: Array, margin: Array) -> tuple[Array, Array]:
-    """The x above `floor` with z = x − m²/(x − floor), and the sum of its log slopes."""
-    bounded = jnp.isfinite(floor)
-    depth = (z - jnp.where(bounded, floor, 0)) / margin
-    size = jnp.minimum(jnp.where(depth > 0, depth, -depth), 1e18)
-    gap = jnp.where(bounded, 2 / (jnp.sqrt(size**2 + 4) + size), 0)
-    # Each side of the floor has its own form of the root, free of cancellation there.
-    above = (depth > 0) | ~bounded
-    log_slope = -jnp.log1p(gap**2) + 2 * jnp.log(jnp.where(above, 1, gap))
-    return jnp.where(above, z, floor) + margin * gap, log_slope.sum()
+def _map_above(z: Array, floor: AnyArray, margin: AnyArray) -> tuple[Array, Array]:
+    """The x above `floor` with z = x − m²/(x − floor), and log |det ∂x/∂z|.
+
+    Let h = (z − floor)/m. The quadratic's root is x = max(z, floor) + m e, with an excess of
+    e = 2 / (√(h² + 4) + |h|). Written so, it has no cancellation on either side of the floor.
+    """
+    is_bounded = jnp.isfinite(floor)
+    height = (z - jnp.where(is_bounded, floor, 0)) / margin
+    distance = jnp.where(height > 0, height, -height)
+    distance = jnp.minimum(distance, 1e18)  # so that its square is finite in float32
+    excess = jnp.where(is_bounded, 2 / (jnp.sqrt(distance**2 + 4) + distance), 0)
+
+    # The slope is 1 / (1 + e²) above the floor, and e² / (1 + e²) below it.
+    is_above = (height > 0) | ~is_bounded
+    log_slope = -jnp.log1p(excess**2) + 2 * jnp.log(jnp.where(is_above, 1, excess))
+    x = jnp.where(is_above, z, floor) + margin * excess
+    return x, log_slope.sum()
 
 
-def _nearness(distance: Array, margin: Array) -> Array:
+def _margin_over(distance: AnyArray, margin: AnyArray) -> AnyArray:
+    """margin / distance, capped so that its square cannot overflow."""
     return margin / jnp.maximum(distance, 1e-9 * margin)

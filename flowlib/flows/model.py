@@ -1,8 +1,12 @@
-"""Architectures of additive couplings, described first and given parameters later."""
+"""Architectures of additive couplings, described first and given parameters later.
+
+There are three stages. An `AdditiveCoupling` has no size. In a `FlowModel`, which knows the
+dimension, it becomes a `SizedCoupling`. `compile` gives it parameters, and it becomes a `Coupling`,
+which is a flow. The parameters are one flat vector, so that a NumPyro model can put a prior on it.
+"""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +19,19 @@ from flowlib.flows.compose import Chain, unstack
 from flowlib.flows.permutation import Permutation
 from flowlib.flows.residual import Planar, Radial
 from flowlib.runtime import checks
+from flowlib.runtime.arrays import AnyArray
 
 
 @dataclasses.dataclass(frozen=True)
 class AdditiveCoupling:
-    """y₁ = x₁ and yₖ = xₖ + fₖ₋₁(xₖ₋₁), over partitions of `partition_dim` coordinates.
+    """x₁ = z₁ and xₖ = zₖ + fₖ₋₁(zₖ₋₁), where z₁, z₂, … are equal partitions of the coordinates.
 
-    Each f is its own `Planar` or `Radial` function, and need not be invertible. The determinant
-    is 1 (Dinh et al. 2014, arXiv:1410.8516). With `permute`, a random permutation follows as a
-    layer of its own.
+    The determinant is 1, and no f need be invertible (Dinh et al. 2014, arXiv:1410.8516).
+
+    Args:
+        function: The class of each f, `Planar` or `Radial`. Each has separate parameters.
+        partition_dim: The number of coordinates in a partition. It must divide the dimension.
+        permute: Whether a random permutation follows, as a separate layer.
     """
 
     function: type[Planar] | type[Radial]
@@ -42,10 +50,16 @@ class SizedFunction:
 
     kind: type[Planar] | type[Radial]
     dim: int
+    """The number of coordinates in a partition."""
+
+    @property
+    def positive(self) -> np.ndarray:
+        """For each parameter, whether it must be positive."""
+        return self.kind.positive(self.dim)
 
     @property
     def num_params(self) -> int:
-        return len(self.kind.positive(self.dim))
+        return len(self.positive)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,17 +67,29 @@ class SizedCoupling:
     """An additive coupling with sizes but no parameters."""
 
     functions: tuple[SizedFunction, ...]
+    """One for each partition but the last. They are all alike."""
 
     @property
     def num_params(self) -> int:
         return sum(function.num_params for function in self.functions)
 
+    def with_params(self, params: AnyArray) -> "Coupling":
+        """The flow, from a vector of `num_params` numbers."""
+        kind = self.functions[0].kind
+        rows = params.reshape(len(self.functions), -1)
+        return Coupling(kind.from_params(rows))
+
 
 class FlowModel:
-    """An architecture with sizes but no parameters. `key` draws its random permutations.
+    """An architecture with sizes but no parameters.
 
-    model = flows.FlowModel(2, [flows.AdditiveCoupling(flows.Planar)] * 2, key=key)
-    flow = model.compile(params=jnp.zeros(model.num_params))
+        model = flows.FlowModel(2, [flows.AdditiveCoupling(flows.Planar)] * 2, key=key)
+        flow = model.compile(params=jnp.zeros(model.num_params))
+
+    Args:
+        dim: The number of coordinates, at least 2.
+        layers: Couplings and permutations, starting from the base.
+        key: For drawing the random permutations, if there are any.
     """
 
     def __init__(
@@ -77,15 +103,16 @@ class FlowModel:
         if not isinstance(layers, Sequence) or not layers:
             raise ValueError("layers must list one or more AdditiveCoupling or Permutation layers.")
         rng = None if key is None else checks.generator(key)
+
         sized: list[SizedCoupling | Permutation] = []
         for layer in layers:
             if isinstance(layer, Permutation):
-                sized.append(self._permutation(layer, rng))
+                sized.append(self._sized_permutation(layer, rng))
                 continue
             checks.instance("each layer", layer, AdditiveCoupling, "A Permutation serves too.")
-            sized.append(self._coupling(layer))
+            sized.append(self._sized_coupling(layer))
             if layer.permute:
-                sized.append(self._permutation(Permutation(), rng))
+                sized.append(self._sized_permutation(Permutation(), rng))
         self.layers = tuple(sized)
 
     @property
@@ -96,48 +123,55 @@ class FlowModel:
     @property
     def positive(self) -> np.ndarray:
         """A boolean mask of the entries of the flat vector that must be positive."""
-        return np.concatenate(
-            [np.zeros(0, bool), *(f.kind.positive(f.dim) for f in self._functions)]
-        )
+        return _concatenate([function.positive for function in self._functions()], bool)
 
     def compile(self, *, key: Array | None = None, params: ArrayLike | None = None) -> "ModelFlow":
-        """The flow, with parameters drawn from `key` or read from the flat vector `params`.
+        """The flow with parameters. Give either `key` or `params`.
 
-        The vector is consumed layer by layer, and within a layer function by function. The
-        result is differentiable and jittable in it.
+        Args:
+            key: For drawing random parameters.
+            params: A flat vector of `num_params` numbers. It is consumed layer by layer, and
+                within a layer function by function. The flow is differentiable and jittable in it.
         """
         if (key is None) == (params is None):
             raise TypeError("compile takes either key, to draw parameters, or params.")
         if params is None:
             rng = checks.generator(key)
-            drawn = [f.kind.draw(rng, f.dim) for f in self._functions]
-            params = np.concatenate([np.zeros(0, np.float32), *drawn])
-        rest = self._check(params)
+            drawn = [function.kind.draw(rng, function.dim) for function in self._functions()]
+            params = _concatenate(drawn, np.float32)
+        remaining = self._check_params(params)
+
         layers: list[Flow] = []
         for layer in self.layers:
             if isinstance(layer, Permutation):
                 layers.append(layer)
                 continue
-            own, rest = rest[: layer.num_params], rest[layer.num_params :]
-            rows = own.reshape(len(layer.functions), -1)
-            layers.append(Coupling(layer.functions[0].kind.from_params(rows)))
+            layer_params = remaining[: layer.num_params]
+            remaining = remaining[layer.num_params :]
+            layers.append(layer.with_params(layer_params))
         return ModelFlow(tuple(layers))
 
-    @property
     def _functions(self) -> list[SizedFunction]:
-        couplings = [layer for layer in self.layers if isinstance(layer, SizedCoupling)]
-        return [function for layer in couplings for function in layer.functions]
+        """Every coupling function, in the order of the flat vector."""
+        functions: list[SizedFunction] = []
+        for layer in self.layers:
+            if isinstance(layer, SizedCoupling):
+                functions.extend(layer.functions)
+        return functions
 
-    def _coupling(self, layer: AdditiveCoupling) -> SizedCoupling:
-        parts, left = divmod(self.dim, layer.partition_dim)
-        if left or parts < 2:
+    def _sized_coupling(self, layer: AdditiveCoupling) -> SizedCoupling:
+        num_partitions, remainder = divmod(self.dim, layer.partition_dim)
+        if remainder or num_partitions < 2:
             raise ValueError(
                 f"partition_dim must divide the dimension {self.dim} into two or more equal "
                 f"parts; got {layer.partition_dim}."
             )
-        return SizedCoupling((SizedFunction(layer.function, layer.partition_dim),) * (parts - 1))
+        function = SizedFunction(layer.function, layer.partition_dim)
+        return SizedCoupling((function,) * (num_partitions - 1))
 
-    def _permutation(self, layer: Permutation, rng: np.random.Generator | None) -> Permutation:
+    def _sized_permutation(
+        self, layer: Permutation, rng: np.random.Generator | None
+    ) -> Permutation:
         if layer.indices is None:
             if rng is None:
                 raise TypeError("This model has random permutations. Pass key= to draw them.")
@@ -146,26 +180,31 @@ class FlowModel:
             raise ValueError(f"A Permutation has {layer.dim} indices, but dim is {self.dim}.")
         return layer
 
-    def _check(self, params: ArrayLike) -> Any:
+    def _check_params(self, params: ArrayLike) -> AnyArray:
         vector = checks.finite("params", params)
         if vector.shape != (self.num_params,):
             raise ValueError(
                 f"params must be a vector of length {self.num_params}; got shape {vector.shape}."
             )
-        if not checks.is_traced(vector):
-            vector = np.array(vector)
-            if len(bad := np.flatnonzero(self.positive & (vector <= 0))):
-                raise ValueError(
-                    f"params[{bad[0]}] is a radial alpha and must be positive; got "
-                    f"{vector[bad[0]]:g}. model.positive marks such entries."
-                )
+        if checks.is_traced(vector):
+            return vector
+
+        vector = np.array(vector)  # a copy, which later changes to the caller's array cannot reach
+        invalid = np.flatnonzero(self.positive & (vector <= 0))
+        if len(invalid):
+            first = invalid[0]
+            raise ValueError(
+                f"params[{first}] is a radial alpha and must be positive; got "
+                f"{vector[first]:g}. model.positive marks such entries."
+            )
         return vector
 
 
 class Coupling(Flow):
-    """An additive coupling with parameters."""
+    """x₁ = z₁ and xₖ = zₖ + fₖ₋₁(zₖ₋₁): an `AdditiveCoupling` with parameters."""
 
-    stacked: Any  # its functions, along a leading axis
+    stacked: Planar | Radial
+    """The functions f, along a leading axis."""
 
     @property
     def functions(self) -> tuple[Planar | Radial, ...]:
@@ -174,34 +213,47 @@ class Coupling(Flow):
 
     @property
     def dim(self) -> int:
-        count, size = jax.tree.leaves(self.stacked)[0].shape
-        return (count + 1) * size
+        vectors, *_ = jax.tree.leaves(self.stacked)  # each function's u, or its z₀
+        num_functions, partition_dim = vectors.shape
+        return (num_functions + 1) * partition_dim
 
     def forward_point(self, z: Array) -> tuple[Array, Array]:
-        parts = z.reshape(-1, self.stacked.dim)
-        shifts = jax.vmap(lambda f, part: f.forward_point(part)[0])(self.stacked, parts[:-1])
-        return jnp.concatenate([parts[0], (parts[1:] + shifts).ravel()]), jnp.zeros((), z.dtype)
+        partitions = z.reshape(-1, self.stacked.dim)
+        shifts = jax.vmap(_evaluate)(self.stacked, partitions[:-1])
+        first = partitions[0]
+        later = partitions[1:] + shifts
+        return jnp.concatenate([first, later.ravel()]), jnp.zeros((), z.dtype)
 
     def inverse_point(self, x: Array) -> tuple[Array, Array]:
-        def undo(previous: Array, step: tuple[Flow, Array]) -> tuple[Array, Array]:
-            part = step[1] - step[0].forward_point(previous)[0]
-            return part, part
+        # Each shift depends on the previous partition of z, so they are undone one at a time.
+        def undo_shift(previous: Array, step: tuple[Flow, Array]) -> tuple[Array, Array]:
+            function, shifted = step
+            partition = shifted - _evaluate(function, previous)
+            return partition, partition
 
-        parts = x.reshape(-1, self.stacked.dim)
-        _, rest = jax.lax.scan(undo, parts[0], (self.stacked, parts[1:]))
-        return jnp.concatenate([parts[0], rest.ravel()]), jnp.zeros((), x.dtype)
+        partitions = x.reshape(-1, self.stacked.dim)
+        _, later = jax.lax.scan(undo_shift, partitions[0], (self.stacked, partitions[1:]))
+        return jnp.concatenate([partitions[0], later.ravel()]), jnp.zeros((), x.dtype)
 
 
 class ModelFlow(Chain):
     """What `FlowModel.compile` returns: a chain that gives its flat vector back."""
 
     @property
-    def params(self) -> Any:
+    def params(self) -> AnyArray:
         """The flat parameter vector, in the dtype that it was given."""
         stacks = [layer.stacked for layer in self.layers if isinstance(layer, Coupling)]
-        if not stacks:
-            return np.zeros(0, np.float32)
         if checks.is_traced(stacks):
             return jnp.concatenate([stacked.params.ravel() for stacked in stacks])
-        with jax.enable_x64(True):
-            return np.concatenate([np.ravel(stacked.params) for stacked in stacks])
+        with jax.enable_x64(True):  # or JAX would round float64 parameters to float32
+            return _concatenate([np.ravel(stacked.params) for stacked in stacks], np.float32)
+
+
+def _evaluate(function: Flow, partition: Array) -> Array:
+    image, _ = function.forward_point(partition)
+    return image
+
+
+def _concatenate(vectors: Sequence[np.ndarray], empty_dtype: type) -> np.ndarray:
+    """The vectors end to end. A model of permutations alone has none."""
+    return np.concatenate(vectors) if vectors else np.zeros(0, empty_dtype)

@@ -1,8 +1,7 @@
-"""The multilayer perceptron behind conditioners and velocity fields."""
+"""The multilayer perceptron behind coupling layers, autoregressive layers and velocity fields."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,44 +10,60 @@ from jax import Array
 
 from flowlib.flows.parts import Part
 from flowlib.runtime import checks
+from flowlib.runtime.arrays import AnyArray
 
 MAX_WEIGHTS = 200_000_000
+MAX_WIDTH = 16_384
 
 
 class Network(Part):
-    """Flax dense layers with SiLU between them. The sizes are those of the weights."""
+    """Flax dense layers with SiLU between them.
 
-    layers: tuple[dict[str, Any], ...]
+    Args:
+        rng: For the starting weights.
+        sizes: The number of inputs, the width of each hidden layer, and the number of outputs.
+        gain: Scales the last layer's starting weights. Near 0, the output starts near 0, and so a
+            flow starts near the identity.
+    """
+
+    layers: tuple[dict[str, AnyArray], ...]
+    """For each layer a "kernel", which is its weight matrix shaped (in, out), and a "bias"."""
 
     def __init__(self, rng: np.random.Generator, sizes: Sequence[int], *, gain: float) -> None:
-        """`gain` scales the last layer's starting weights: near 0, the output starts near 0."""
-        shapes = list(itertools.pairwise(sizes))
-        check_size(sum(rows * columns for rows, columns in shapes))
-        self.layers = tuple(
-            {
-                "kernel": normal(rng, shape, (gain if last else 1.0) / max(shape[0], 1) ** 0.5),
-                "bias": normal(rng, shape[1:], 0.0 if last else 0.3),
-            }
-            for shape, last in zip(shapes, [*[False] * (len(shapes) - 1), True], strict=True)
-        )
+        check_size(count_weights(sizes))
+        *hidden_shapes, last_shape = itertools.pairwise(sizes)
+        hidden = [_random_layer(rng, shape, gain=1.0, bias_scale=0.3) for shape in hidden_shapes]
+        last = _random_layer(rng, last_shape, gain=gain, bias_scale=0.0)
+        self.layers = (*hidden, last)
 
     def __call__(self, x: Array, masks: Sequence[Array] | None = None) -> Array:
+        """The output for one input. Where a layer's mask is False, its weight counts as zero."""
         for index, layer in enumerate(self.layers):
             if masks is not None:
                 layer = {**layer, "kernel": layer["kernel"] * masks[index]}
+            if index > 0:
+                x = jax.nn.silu(x)
             dense = linen.Dense(layer["bias"].shape[-1], precision="highest")
-            x = dense.apply({"params": layer}, jax.nn.silu(x) if index else x)  # type: ignore[assignment]
+            x = dense.apply({"params": layer}, x)  # type: ignore[assignment]
         return x
 
 
-def normal(rng: np.random.Generator, shape: Sequence[int], scale: float) -> Any:
-    """Starting weights. They are float32, and are widened when a flow meets wider points."""
+def normal(rng: np.random.Generator, shape: Sequence[int], scale: float) -> np.ndarray:
+    """Starting weights, drawn from N(0, scale²).
+
+    They are float32, and are promoted when a flow meets float64 points.
+    """
     return np.asarray(scale * rng.standard_normal(shape), np.float32)
 
 
-def check_hidden(hidden: Any) -> tuple[int, ...]:
-    """Widths of hidden layers."""
-    return checks.counts("hidden", hidden, most=16_384)
+def count_weights(sizes: Sequence[int]) -> int:
+    """The entries in the weight matrices between layers of these sizes."""
+    return sum(rows * columns for rows, columns in itertools.pairwise(sizes))
+
+
+def check_hidden(hidden: object) -> tuple[int, ...]:
+    """The widths of hidden layers."""
+    return checks.counts("hidden", hidden, most=MAX_WIDTH)
 
 
 def check_size(weights: int, remedy: str = "Lower num_layers, hidden or dim.") -> None:
@@ -57,3 +72,13 @@ def check_size(weights: int, remedy: str = "Lower num_layers, hidden or dim.") -
         raise ValueError(
             f"This flow would have {weights:,} weights, past the limit of {MAX_WEIGHTS:,}. {remedy}"
         )
+
+
+def _random_layer(
+    rng: np.random.Generator, shape: tuple[int, int], *, gain: float, bias_scale: float
+) -> dict[str, AnyArray]:
+    """A dense layer that scales inputs of unit variance by about `gain`."""
+    num_inputs, num_outputs = shape
+    kernel = normal(rng, shape, gain / max(num_inputs, 1) ** 0.5)
+    bias = normal(rng, (num_outputs,), bias_scale)
+    return {"kernel": kernel, "bias": bias}

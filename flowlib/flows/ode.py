@@ -1,14 +1,17 @@
 """Continuous flows: a velocity field, followed by a fixed grid of Runge–Kutta steps.
 
-The flow *is* the discrete map. Its log-determinant is that map's own, and its inverse is found
-by root-finding, so densities, importance weights and MCMC through it are exact however coarse
-the grid.
+The flow *is* the discrete map, and not the differential equation that it approximates. Its
+log-determinant comes from the Jacobians of the steps, and its inverse is found by root-finding. So
+densities, importance weights and MCMC through it are exact however coarse the grid.
+
+The grid need only be fine enough that each step is a bijection. A step that is too long *folds*:
+its Jacobian determinant turns negative somewhere, and two points have the same image.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -23,18 +26,31 @@ from flowlib.flows.modules import Module, ModuleField, is_plain_part
 from flowlib.flows.network import Network, check_hidden
 from flowlib.flows.parts import Part, added, frozen
 from flowlib.runtime import batching, checks
+from flowlib.runtime.arrays import AnyArray
+
+if TYPE_CHECKING:
+    import diffrax
 
 MAX_DIM = 64  # each step forms a dense Jacobian
-# Step counts are few, so that fits share compilations.
+
+# The sizes that a trained flow's grid may have. They are few, so that fits share compilations.
 STEP_COUNTS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-STAGES = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])  # RK4's times and weights
-FREQUENCIES = (2.0, 4.5, 10.0, 22.0)
+MAX_STEPS = STEP_COUNTS[-1]
+
+# The four stages of the classical Runge–Kutta method, RK4. A row holds the fraction of the step at
+# which the velocity is evaluated, and the weight of that velocity in the mean.
+STAGES = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])
+
+FREQUENCIES = (2.0, 4.5, 10.0, 22.0)  # of the Fourier features of a `VelocityField`
+NUM_TIME_FEATURES = 4
 
 
 def continuous(
     key: Array, dim: int, *, hidden: Sequence[int] | None = None, field: Module | None = None
 ) -> "ContinuousFlow":
     """An untrained continuous flow (Chen et al. 2018, arXiv:1806.07366).
+
+    x is where dx/dt = v(t, x) carries z between t = 0 and t = 1. The velocity v is a network.
 
     Args:
         key: For the starting weights.
@@ -43,7 +59,8 @@ def continuous(
         field: Your own Equinox or Flax module in that network's place. It is called as
             `field(t, x)` on one point, and returns the velocity there.
     """
-    rng, dim = checks.generator(key), checks.dimension(dim, most=MAX_DIM)
+    rng = checks.generator(key)
+    dim = checks.dimension(dim, most=MAX_DIM)
     if field is None:
         return ContinuousFlow(VelocityField.random(rng, dim, hidden))
     if hidden is not None:
@@ -51,28 +68,47 @@ def continuous(
     return ContinuousFlow(ModuleField.of(field, dim, checks.key(key)))
 
 
+class Field(Protocol):
+    """What a continuous flow needs of its velocity field, which must also be a pytree of arrays."""
+
+    @property
+    def dim(self) -> int:
+        """The number of coordinates."""
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        """The velocity at one time and one point."""
+
+
 class VelocityField(Part):
-    """v(t, x): the velocity that suits a standard normal target, plus a bounded correction.
+    """v(t, x) = (2t − 1) / (t² + (1 − t)²) · x + network(t, x).
 
-    The network sees x squashed, so far from the data the field is linear and nothing escapes to
-    infinity. Its Fourier features are of t·x: fine detail matters only late.
-
-    A `straight` field is for paths that do not cross. On those a standard normal stands still, and
-    a point's course is set from the start, so its features are of x itself.
+    The first term is the velocity that flow matching would learn if the target were a standard
+    normal, so the network has only a correction to learn. The network's inputs are bounded, so far
+    from the data the field is linear and nothing escapes to infinity. They include Fourier features
+    of t·x, since fine detail matters only late.
     """
 
     network: Network
-    frequencies: Any = frozen()
+    frequencies: np.ndarray = frozen()
+    """Of the Fourier features."""
     straight: bool | None = added(static=True)
+    """True for training paths that do not cross, and otherwise None.
+
+    On such paths a standard normal stands still, so the first term is dropped. And a point's course
+    is set from the start, so the Fourier features are of x itself.
+    """
 
     @staticmethod
     def random(
         rng: np.random.Generator, dim: int, hidden: Sequence[int] | None, *, straight: bool = False
     ) -> "VelocityField":
         """An untrained field, whose flow is nearly the identity."""
-        inputs = 4 + dim * (1 + 2 * len(FREQUENCIES))
-        widths = check_hidden((max(48, 2 * dim),) * 4 if hidden is None else hidden)
-        network = Network(rng, (inputs, *widths, dim), gain=0.1)
+        if hidden is None:
+            hidden = (max(48, 2 * dim),) * 4
+        num_inputs = NUM_TIME_FEATURES + dim * (1 + 2 * len(FREQUENCIES))
+        network = Network(rng, (num_inputs, *check_hidden(hidden), dim), gain=0.1)
+
+        # None stands for False, as it does in a file that lacks the field.
         return VelocityField(network, np.array(FREQUENCIES, np.float32), straight or None)
 
     @property
@@ -80,17 +116,25 @@ class VelocityField(Part):
         return self.network.layers[-1]["bias"].shape[-1]
 
     def __call__(self, t: Array, x: Array) -> Array:
-        seen = x / jnp.sqrt(1 + (x / 8) ** 2)
-        detail = 1.0 if self.straight else t
-        angles = (detail * seen[:, None] * self.frequencies).ravel()
-        # A wave is as steep as its frequency, so faster waves start quieter.
-        loudness = detail * jnp.tile(jnp.sqrt(self.frequencies[0] / self.frequencies), self.dim)
-        times = 2 * jnp.stack([t, t**2, t**6, t**20]) - 1
-        features = [times, seen, loudness * jnp.sin(angles), loudness * jnp.cos(angles)]
-        correction = self.network(jnp.concatenate(features))
+        correction = self.network(self._features(t, x))
         if self.straight:
             return correction
         return (2 * t - 1) / (t**2 + (1 - t) ** 2) * x + correction
+
+    def _features(self, t: Array, x: Array) -> Array:
+        bounded = x / jnp.sqrt(1 + (x / 8) ** 2)  # nearly x in the bulk, and within ±8
+        detail = 1.0 if self.straight else t
+        angles = (detail * bounded[:, None] * self.frequencies).ravel()
+
+        # A wave's slope grows with its frequency, so higher frequencies get smaller amplitudes.
+        relative_amplitudes = jnp.sqrt(self.frequencies[0] / self.frequencies)
+        amplitudes = detail * jnp.tile(relative_amplitudes, self.dim)
+
+        # High powers resolve the times near 1, where the field changes fastest.
+        time_features = 2 * jnp.stack([t, t**2, t**6, t**20]) - 1
+        sines = amplitudes * jnp.sin(angles)
+        cosines = amplitudes * jnp.cos(angles)
+        return jnp.concatenate([time_features, bounded, sines, cosines])
 
 
 class ContinuousFlow(Flow):
@@ -103,163 +147,230 @@ class ContinuousFlow(Flow):
         dim: The number of coordinates, for a field that has no attribute `dim`.
     """
 
-    field: Any
-    times: Any = frozen()
+    field: Field
+    times: AnyArray = frozen()
 
     def __init__(
         self, field: Module, times: ArrayLike | None = None, *, dim: int | None = None
     ) -> None:
-        if not is_plain_part(field) or not hasattr(field, "dim"):
-            if (dim := getattr(field, "dim", None) if dim is None else dim) is None:
-                raise TypeError(
-                    "field has no attribute dim. Pass the number of coordinates as dim=."
-                )
-            field = ModuleField.of(field, checks.dimension(dim, most=MAX_DIM))
-        self.field = field
-        self.times = (
-            np.linspace(0, 1, 9, dtype=np.float32)
-            if times is None
-            else checks.finite("times", times)
-        )
+        self.field = _as_field(field, dim)
+        if times is None:
+            self.times = np.linspace(0, 1, 9, dtype=np.float32)
+        else:
+            self.times = checks.finite("times", times)
 
     @property
     def dim(self) -> int:
         return self.field.dim
 
     def forward_point(self, z: Array) -> tuple[Array, Array]:
-        return (_solve_in_the_plane if self.dim <= 2 else _solve)(self, z)
+        if self.dim <= 2:
+            return _solve_in_the_plane(self, z)
+        return _solve(self, z)
 
     def inverse_point(self, x: Array) -> tuple[Array, Array]:
-        def retreat(x: Array, span: Array) -> tuple[Array, None]:
-            def gap(before: Array) -> Array:
-                return _step(self.field, span, before) - x
+        def undo_step(after: Array, interval: Array) -> tuple[Array, None]:
+            def residual(before: Array) -> Array:
+                return _step(self.field, interval, before) - after
 
-            # Stepping backwards is not the inverse, only a close guess at it.
-            return roots.implicit(
-                gap, x, lambda: roots.newton(gap, _step(self.field, span[::-1], x))
-            ), None
+            def solve() -> Array:
+                # Stepping backwards in time is not the inverse, only a close guess at it.
+                guess = _step(self.field, interval[::-1], after)
+                return roots.newton(residual, guess)
 
-        z, _ = jax.lax.scan(retreat, x, self._spans(), reverse=True)
-        return z, -self.forward_point(z)[1]
+            return roots.implicit(residual, after, solve), None
 
-    def path_point(self, z: Array, times: Array) -> Array:
-        """Where one point is at each of some increasing times, between 0 and 1."""
-        import diffrax  # slow to import, and needed here alone
+        z, _ = jax.lax.scan(undo_step, x, self._intervals(), reverse=True)
+        _, log_det = self.forward_point(z)
+        return z, -log_det
 
-        first, last = self.times[0], self.times[-1]
-        return diffrax.diffeqsolve(
-            diffrax.ODETerm(lambda t, x, field: field(jnp.asarray(t, x.dtype), x)),
-            _solver(), first, last, None, z, self.field,
-            saveat=diffrax.SaveAt(ts=jnp.minimum(first + times * (last - first), last)),
-            stepsize_controller=diffrax.StepTo(self.times),
-            adjoint=diffrax.ForwardMode(), max_steps=len(self.times), throw=False,
-        ).ys  # fmt: skip
+    def path_point(self, z: Array, times: AnyArray) -> Array:
+        """Where one point is at each of some rising times, interpolated between the steps.
+
+        Those times run from 0 to 1, whatever the flow's first and last times are.
+        """
+        import diffrax  # slow to import, and needed for paths alone
+
+        def velocity(t: ArrayLike, x: Array, field: Field) -> Array:
+            return field(jnp.asarray(t, x.dtype), x)
+
+        first = self.times[0]
+        last = self.times[-1]
+        saved_times = jnp.minimum(first + times * (last - first), last)  # rounding could overshoot
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(velocity),
+            _diffrax_rk4(),
+            t0=first,
+            t1=last,
+            dt0=None,
+            y0=z,
+            args=self.field,
+            saveat=diffrax.SaveAt(ts=saved_times),
+            stepsize_controller=diffrax.StepTo(jnp.asarray(self.times)),
+            adjoint=diffrax.ForwardMode(),
+            max_steps=len(self.times),
+            throw=False,
+        )
+        return solution.ys
 
     def after_training(self, rng: np.random.Generator) -> "ContinuousFlow":
+        """The trained field, on a grid that is chosen afresh for it."""
         probes = rng.standard_normal((2 * batching.BLOCK, self.dim)).astype(np.float32)
-        probes[: len(probes) // 4] *= 1.6  # the tails too
-        coarse = np.linspace(self.times[0], self.times[-1], STEP_COUNTS[0] + 1, dtype=np.float32)
-        return ContinuousFlow(self.field, coarse).refined(probes)
+        probes[: len(probes) // 4] *= 1.6  # so that the tails are tested too
+
+        coarsest = np.linspace(self.times[0], self.times[-1], STEP_COUNTS[0] + 1, dtype=np.float32)
+        return ContinuousFlow(self.field, coarsest).refined(probes)
 
     def refined(self, probes: np.ndarray, *, drift: float = 0.1) -> "ContinuousFlow":
         """The same field on a grid fine enough that no step folds and each can be undone.
 
-        The worst step is halved until, for every probe from the base, each step keeps a positive
-        determinant and a step backwards lands within `drift` of where it began.
+        The worst step is halved until every step is safe for every probe, and the number of steps
+        is one of `STEP_COUNTS`.
+
+        Args:
+            probes: Base points at which to test the steps, shaped (n, dim).
+            drift: How far a step and then a step backwards may land from where they began. That
+                landing is the guess from which `inverse_point` starts Newton's method.
         """
-        times, block = list(np.asarray(self.times)), min(len(probes), batching.BLOCK)
-        states = [probes]
-        faults: list[float] = []
+        times = list(np.asarray(self.times))
+        block = min(len(probes), batching.BLOCK)
+        positions = [probes]  # at each time, as far as the steps have been tested
+        errors: list[float] = []  # of each step that has been tested, at its worst probe
+
         while True:
-            for span in itertools.pairwise(times[len(faults) :]):
-                shared = self.field, np.array(span, np.float32), np.float32(drift)
-                found = batching.map_points(_probe, shared, states[-1], block=block)
-                after, fault = jax.device_get(found)
-                states.append(after)
-                faults.append(np.nan_to_num(fault, nan=np.inf).max())
-            if max(faults) < 1 and len(faults) in STEP_COUNTS:
+            untested = itertools.pairwise(times[len(errors) :])
+            for interval in untested:
+                test = _StepTest(self.field, np.array(interval, np.float32), np.float32(drift))
+                found = batching.map_points(_step_and_error, test, positions[-1], block=block)
+                after, step_errors = jax.device_get(found)
+                positions.append(after)
+                errors.append(np.nan_to_num(step_errors, nan=np.inf).max())
+
+            num_steps = len(errors)
+            if max(errors) < 1 and num_steps in STEP_COUNTS:
                 return ContinuousFlow(self.field, np.array(times, np.float32))
-            if len(faults) == STEP_COUNTS[-1]:
+            if num_steps == MAX_STEPS:
                 raise FloatingPointError(
-                    f"The velocity field still folds space with {len(faults)} steps. The draws may "
+                    f"The velocity field still folds space with {num_steps} steps. The draws may "
                     "be discrete or lie on a surface: add a little noise, or raise sigma_min."
                 )
-            worst = int(np.argmax(faults))
+
+            # Halving a step moves the probes at every later time, so those are tested again.
+            worst = int(np.argmax(errors))
             times.insert(worst + 1, (times[worst] + times[worst + 1]) / 2)
-            del states[worst + 1 :], faults[worst:]
+            del positions[worst + 1 :]
+            del errors[worst:]
 
     def check_loaded(self) -> None:
-        if self.dim > MAX_DIM or not 2 <= len(self.times) <= STEP_COUNTS[-1] + 1:
+        if self.dim > MAX_DIM or not 2 <= len(self.times) <= MAX_STEPS + 1:
             raise ValueError("a continuous flow is past its limit on dimension or steps")
 
-    def _spans(self) -> Array:
+    def _intervals(self) -> Array:
+        """The start and the end of each step, shaped (step, 2)."""
         return jnp.stack([self.times[:-1], self.times[1:]], axis=1)
 
 
+def _as_field(module: Module, dim: int | None) -> Field:
+    """The module itself if it can be compiled and saved as it is, and otherwise a wrapper."""
+    if is_plain_part(module) and hasattr(module, "dim"):
+        return module  # type: ignore[return-value]
+
+    if dim is None:
+        dim = getattr(module, "dim", None)
+    if dim is None:
+        raise TypeError("field has no attribute dim. Pass the number of coordinates as dim=.")
+    return ModuleField.of(module, checks.dimension(dim, most=MAX_DIM))
+
+
 def is_continuous(flow: Flow) -> bool:
-    """Whether `trajectories` takes this flow: a continuous one, alone or first in a chain."""
-    return isinstance(_layers(flow)[0], ContinuousFlow)
+    """Whether `trajectories` takes this flow: a continuous one, alone or first in a chain.
+
+    Args:
+        flow: Any flow.
+    """
+    first, *_ = _layers(flow)
+    return isinstance(first, ContinuousFlow)
 
 
 def trajectories(flow: Flow, z: ArrayLike, times: ArrayLike | None = None) -> Array:
-    """The paths of base points z through a continuous flow, shaped (..., times, dim).
+    """The paths of base points through a continuous flow, shaped (..., times, dim).
 
-    Times run from 0 to 1, by default in 41 even steps. Any later layers, such as the units of
-    the data, are applied at every time, so each path ends at `flow.forward(z)`.
+    Args:
+        flow: A continuous flow, alone or first in a chain. Any later layers, such as the units of
+            the data, are applied at every time, so each path ends at `flow.forward(z)`.
+        z: Base points, shaped (..., dim).
+        times: Rising times between 0 and 1; by default 41 evenly spaced ones.
     """
     if not is_continuous(flow):
         raise TypeError("flow has no paths through time. Pass one from fit_flow_matching.")
-    grid = np.linspace(0, 1, 41) if times is None else checks.finite("times", times).reshape(-1)
-    if not checks.is_traced(grid) and (not grid.size or (np.diff([0, *grid, 1]) < 0).any()):
-        raise ValueError("times must be one or more numbers that rise from 0 to at most 1.")
+    grid = np.linspace(0, 1, 41) if times is None else _check_path_times(times)
     points = checks.points("z", z, flow.dim)
     checks.draws("The number of times", grid.size, points.size)
+
     return in_own_precision(
         flow, (points, grid), lambda: batching.map_points(_path, (flow, grid), points, block=256)
     )
 
 
-def _path(shared: tuple[Flow, Array], z: Array) -> Array:
-    (flow, times), z = promote(shared, z)
-    first, *rest = _layers(flow)
+def _check_path_times(times: ArrayLike) -> AnyArray:
+    grid = checks.finite("times", times).reshape(-1)
+    if not checks.is_traced(grid):
+        increments = np.diff([0, *grid, 1])
+        if not grid.size or (increments < 0).any():
+            raise ValueError("times must be one or more numbers that rise from 0 to at most 1.")
+    return grid
+
+
+def _path(flow_and_times: tuple[Flow, Array], z: Array) -> Array:
+    (flow, times), z = promote(flow_and_times, z)
+    first, *later = _layers(flow)
+    assert isinstance(first, ContinuousFlow)
+
     path = first.path_point(z, times)
-    for layer in rest:
-        path = jax.vmap(layer.forward_point)(path)[0]
+    for layer in later:
+        path, _ = jax.vmap(layer.forward_point)(path)
     return path
 
 
-def _layers(flow: Any) -> list[Any]:
+def _layers(flow: Flow) -> list[Flow]:
+    """A flow as a list of layers, of which the first is not itself a chain."""
     if not hasattr(flow, "layers"):
         return [flow]
-    return [*_layers(flow.layers[0]), *flow.layers[1:]]
+    first, *later = flow.layers
+    return [*_layers(first), *later]
 
 
 @functools.cache
-def _solver() -> Any:
+def _diffrax_rk4() -> "diffrax.AbstractERK":
+    """The method of `_step` as a Diffrax solver, which can interpolate between steps."""
     import diffrax
+
+    fractions, weights = STAGES.T
 
     class RK4(diffrax.AbstractERK):
         tableau = diffrax.ButcherTableau(
             a_lower=(np.array([0.5]), np.array([0, 0.5]), np.array([0, 0, 1.0])),
-            b_sol=STAGES[:, 1],
+            b_sol=weights,
             b_error=np.zeros(4),
-            c=STAGES[1:, 0],
+            c=fractions[1:],
         )
         interpolation_cls = diffrax.ThirdOrderHermitePolynomialInterpolation.from_k
 
-        def order(self, terms: Any) -> int:
+        def order(self, terms: object) -> int:
             return 4
 
     return RK4()
 
 
 def _solve(flow: ContinuousFlow, z: Array) -> tuple[Array, Array]:
-    def advance(x: Array, span: Array) -> tuple[Array, Array]:
-        x, jacobian = _step_and_jacobian(flow.field, span, x)
-        # This is NaN where a step has folded space over, since it is then no bijection.
+    """The point after every step, and the sum of the steps' log-determinants."""
+
+    def advance(x: Array, interval: Array) -> tuple[Array, Array]:
+        x, jacobian = _step_and_jacobian(flow.field, interval, x)
+        # This is NaN where a step folds, since it is then no bijection.
         return x, matrices.log_det(jacobian)
 
-    x, log_dets = jax.lax.scan(advance, z, flow._spans())
+    x, log_dets = jax.lax.scan(advance, z, flow._intervals())
     return x, log_dets.sum()
 
 
@@ -276,39 +387,68 @@ def _derivative_by_forward_mode(
     through the steps would, but a third as long to compile, which is most of a short NeuTra run.
     """
     flow, z = primals
-    if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents[0])):
+    flow_tangent, z_tangent = tangents
+    is_flow_constant = all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(flow_tangent))
+    if not is_flow_constant:
         return jax.jvp(_solve, primals, jax.tree.map(_as_array, tangents))
-    jacobians, found = jax.jacfwd(lambda z: (_solve(flow, z),) * 2, has_aux=True)(z)
-    return found, (jacobians[0] @ tangents[1], jacobians[1] @ tangents[1])
+
+    outputs, jacobians = roots.value_and_jacobian(lambda z: _solve(flow, z), z)
+    x_jacobian, log_det_gradient = jacobians
+    return outputs, (x_jacobian @ z_tangent, log_det_gradient @ z_tangent)
 
 
-def _as_array(tangent: Array | SymbolicZero) -> Array | np.ndarray:
-    return np.zeros(tangent.shape, tangent.dtype) if isinstance(tangent, SymbolicZero) else tangent
+def _as_array(tangent: Array | SymbolicZero) -> AnyArray:
+    if isinstance(tangent, SymbolicZero):
+        return np.zeros(tangent.shape, tangent.dtype)
+    return tangent
 
 
-def _step(field: Callable[[Array, Array], Array], span: Array, x: Array) -> Array:
-    """The step of `_solver`, written out for the map that samplers differentiate twice.
+class _Velocities(NamedTuple):
+    """The state of an RK4 step between two of its stages."""
 
-    Through Diffrax's general stage loop that gradient took twice as long to compile and to run.
+    latest: Array
+    """The previous stage's velocity, along which the next stage looks ahead."""
+    mean: Array
+    """The weighted sum of the stages' velocities so far."""
+
+
+def _step(field: Field, interval: AnyArray, x: Array) -> Array:
+    """One RK4 step from x, between the two times in `interval`.
+
+    It is written out because samplers differentiate it twice. Through Diffrax's general loop over
+    stages, that gradient takes twice as long to compile and to run.
     """
-    size = span[1] - span[0]
+    step_size = interval[1] - interval[0]
 
-    def stage(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
-        slope = field(span[0] + row[0] * size, x + row[0] * size * carry[0])
-        return (slope, carry[1] + row[1] * slope), None
+    def stage(velocities: _Velocities, row: Array) -> tuple[_Velocities, None]:
+        fraction, weight = row
+        time = interval[0] + fraction * step_size
+        velocity = field(time, x + fraction * step_size * velocities.latest)
+        return _Velocities(velocity, velocities.mean + weight * velocity), None
 
-    (_, mean), _ = jax.lax.scan(stage, (jnp.zeros_like(x),) * 2, jnp.asarray(STAGES, x.dtype))
-    return x + size * mean
+    zeros = jnp.zeros_like(x)
+    velocities, _ = jax.lax.scan(stage, _Velocities(zeros, zeros), jnp.asarray(STAGES, x.dtype))
+    return x + step_size * velocities.mean
 
 
-def _step_and_jacobian(field: Any, span: Array, x: Array) -> tuple[Array, Array]:
-    return roots.value_and_jacobian(lambda x: _step(field, span, x), x)
+def _step_and_jacobian(field: Field, interval: AnyArray, x: Array) -> tuple[Array, Array]:
+    return roots.value_and_jacobian(lambda x: _step(field, interval, x), x)
 
 
-def _probe(shared: tuple[Any, Array, Array], x: Array) -> tuple[Array, Array]:
-    """A step, and a score of how far it is from a safe one: below 1 is safe."""
-    (field, span, allowed), x = promote(shared, x)
-    after, jacobian = _step_and_jacobian(field, span, x)
-    drift = jnp.abs(_step(field, span[::-1], after) - x).max()
-    folded = ~jnp.isfinite(matrices.log_det(jacobian))
-    return after, drift / allowed + folded
+class _StepTest(NamedTuple):
+    """One step of a grid that is being refined."""
+
+    field: Field
+    interval: AnyArray
+    max_drift: np.float32
+
+
+def _step_and_error(test: _StepTest, x: Array) -> tuple[Array, Array]:
+    """The point after a step, and an error that is below 1 if the step is safe there."""
+    test, x = promote(test, x)
+    after, jacobian = _step_and_jacobian(test.field, test.interval, x)
+
+    back = _step(test.field, test.interval[::-1], after)
+    drift = jnp.abs(back - x).max()
+    folds = ~jnp.isfinite(matrices.log_det(jacobian))
+    return after, drift / test.max_drift + folds

@@ -13,37 +13,48 @@ import numpy as np
 from jax import Array
 from scipy.linalg import solve_triangular
 
-from flowlib.flows.base import Flow
+from flowlib.flows.base import Flow, Values
 from flowlib.flows.parts import Part, frozen
 from flowlib.flows.splines import rational_quadratic
 from flowlib.runtime import checks
-from flowlib.runtime.arrays import namespace, times
+from flowlib.runtime.arrays import AnyArray, namespace, times
 
-MAX_DEPTH = 8
+MAX_DEPTH = 8  # levels of nonlinear dependence: see `Bends`
 MAX_LOG_SCALE = 30.0
-HINGES = (-1.2, 0.0, 1.2)
+HINGES = (-1.2, 0.0, 1.2)  # where the hinge functions of `basis` turn upward
 BASES = 3 + len(HINGES)  # functions of each coordinate in `basis`
 
 
-def basis(u: Any) -> Any:
-    """1, then u, u², three smooth hinges and log(1 + u²) of each coordinate, on the last axis."""
+def basis(u: Values) -> Values:
+    """The functions from which regression features are made, along the last axis.
+
+    They are 1, and then u, u², three hinges and log(1 + u²), each of every coordinate in turn. A
+    hinge is a smooth max(u − knot, 0).
+    """
     xp = namespace(u)
-    hinges = [(u - knot + xp.sqrt((u - knot) ** 2 + 1)) / 2 for knot in HINGES]
-    return xp.concatenate([xp.ones_like(u[..., :1]), u, u**2, *hinges, xp.log1p(u**2)], axis=-1)
+    hinges: list[Values] = [(u - knot + xp.sqrt((u - knot) ** 2 + 1)) / 2 for knot in HINGES]
+    constant = xp.ones_like(u[..., :1])
+    return xp.concatenate([constant, u, u**2, *hinges, xp.log1p(u**2)], axis=-1)
 
 
 class Bends(Part):
-    """How each coordinate's mean and log-scale depend, not linearly, on earlier ones."""
+    """The nonlinear terms m(u) and s(u) of a triangular map: two regressions on shared features."""
 
-    factors: Any  # (features, 2): each feature is a product of two entries of `basis`
-    mean: Any = frozen()  # (dim, features)
-    log_scale: Any = frozen()  # (dim, features)
-    levels: Any = frozen()  # a coordinate bends with coordinates of lower levels only
-    depth: int = eqx.field(static=True, default=1)  # above every level
+    factors: np.ndarray
+    """Shaped (feature, 2). Each feature is the product of these two entries of `basis`."""
+    mean: np.ndarray = frozen()
+    """The coefficients of m, shaped (dim, feature)."""
+    log_scale: np.ndarray = frozen()
+    """The coefficients of s, shaped (dim, feature)."""
+    levels: np.ndarray = frozen()
+    """A number for each coordinate. Its m and s depend only on coordinates of lower levels."""
+    depth: int = eqx.field(static=True, default=1)
+    """A number above every level."""
 
-    def __call__(self, u: Array) -> tuple[Array, Array]:
-        table = basis(u)
-        features = table[..., self.factors[:, 0]] * table[..., self.factors[:, 1]]
+    def __call__(self, u: Values) -> tuple[Array, Array]:
+        """m(u) and s(u)."""
+        functions = basis(u)
+        features = functions[..., self.factors[:, 0]] * functions[..., self.factors[:, 1]]
         log_scale = times(self.log_scale, features).clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)
         return times(self.mean, features), log_scale
 
@@ -52,81 +63,121 @@ class Bends(Part):
 
 
 class Triangular(Flow):
-    """With u = (x − centre)/spread: (unmix u)ᵢ = shiftᵢ + mᵢ(u) + exp(log_scaleᵢ + sᵢ(u)) gᵢ(zᵢ).
+    """A regression of each standardised coordinate, u = (x − centre) / spread, on those before it:
 
-    `unmix` is lower triangular with a unit diagonal, and `mix` is its inverse; both are None for
-    the identity. m and s come from `bends`, and g is a spline through `knots`. Without those two
-    it is a Gaussian. Its arrays are tied to each other, so training moves only the centre.
+        (unmix u)ᵢ = shiftᵢ + mᵢ(u) + exp(log_scaleᵢ + sᵢ(u)) gᵢ(zᵢ).
+
+    `unmix` holds the linear terms, m and s are the nonlinear ones, and the spline g gives the noise
+    its shape. Without m, s and g it is a Gaussian. Its arrays are tied to each other, so training
+    by gradient descent moves only the centre.
     """
 
-    centre: Any
-    spread: Any = frozen()
-    mix: Any = frozen()
-    unmix: Any = frozen()
-    shift: Any = frozen()
-    log_scale: Any = frozen()
+    centre: np.ndarray
+    """The location of each coordinate of x."""
+    spread: np.ndarray = frozen()
+    """The scale of each coordinate of x."""
+    mix: np.ndarray | None = frozen()
+    """The inverse of `unmix`."""
+    unmix: np.ndarray | None = frozen()
+    """Lower triangular with a unit diagonal, or None for the identity."""
+    shift: np.ndarray = frozen()
+    """The intercepts."""
+    log_scale: np.ndarray = frozen()
+    """The intercepts of the noise's log-scale."""
     bends: Bends | None = frozen()
-    knots: Any = frozen()  # None, or (dim, knots, 3): inputs, outputs and slopes
+    """m and s, or None if they are zero."""
+    knots: np.ndarray | None = frozen()
+    """Of g, shaped (dim, knot, 3) as for `rational_quadratic`, or None for the identity."""
 
     @staticmethod
     def gaussian(mean: np.ndarray, factor: np.ndarray) -> "Triangular":
-        """The normal with this mean, and this Cholesky factor or these standard deviations."""
+        """The map to a normal distribution.
+
+        Args:
+            mean: Its mean.
+            factor: The Cholesky factor of its covariance, or a vector of standard deviations.
+        """
         zeros = np.zeros_like(mean)
         if factor.ndim == 1:
-            return Triangular(mean, factor, None, None, zeros, zeros, None, None)
-        spread = np.linalg.norm(factor, axis=1)
-        scales = np.diag(factor) / spread
+            return Triangular(
+                mean, factor, None, None, shift=zeros, log_scale=zeros, bends=None, knots=None
+            )
+
+        spread = np.linalg.norm(factor, axis=1)  # the marginal standard deviations
+        scales = np.diag(factor) / spread  # the conditional ones, of u
         mix = factor / spread[:, None] / scales
-        return Triangular(mean, spread, mix, unit_inverse(mix), zeros, np.log(scales), None, None)
+        unmix = unit_inverse(mix)
+        return Triangular(
+            mean, spread, mix, unmix, shift=zeros, log_scale=np.log(scales), bends=None, knots=None
+        )
 
     @property
     def dim(self) -> int:
         return self.centre.shape[-1]
 
-    def forward_point(self, z: Any) -> tuple[Any, Any]:
+    def forward_point(self, z: Values) -> tuple[Values, Values]:
         xp = namespace(self, z)
         noise, log_slope = self.shape(z, inverse=False)
-
-        def solve(mean: Any, extra: Any) -> Array:
-            residual = self.shift + mean + xp.exp(self.log_scale + extra) * noise
-            return residual if self.mix is None else times(self.mix, residual)
-
-        def sweep(level: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            assert self.bends is not None
-            mean, extra = self.bends(xp.where(self.bends.levels < level, state[0], 0))
-            return solve(mean, extra), extra
-
-        # Each sweep settles one more level, so the cost is the depth and not the dimension.
-        state = solve(0, 0), xp.zeros_like(z)
-        if self.bends is not None and xp is jnp:
-            state = jax.lax.fori_loop(1, self.bends.depth, sweep, state)
-        elif self.bends is not None:
-            for level in range(1, self.bends.depth):
-                state = sweep(level, state)
-        u, extra = state
-        log_det = xp.sum(log_slope + self.log_scale + extra + xp.log(self.spread), axis=-1)
+        u, s = self._solve(noise)
+        log_det = xp.sum(log_slope + self.log_scale + s + xp.log(self.spread), axis=-1)
         return self.centre + self.spread * u, log_det
 
-    def inverse_point(self, x: Any) -> tuple[Any, Any]:
+    def _solve(self, noise: AnyArray) -> tuple[Any, Any]:
+        """The u whose noise is g(z), and s(u), in the array library of the arguments.
+
+        m and s depend on u itself. They are zero at level 0, and each pass gets one more level
+        right. So the cost grows with the depth, and not with the dimension.
+        """
+        xp = namespace(self, noise)
+        bends = self.bends
+
+        def u_given(m: Array | int, s: Array | int) -> AnyArray:
+            unmixed = self.shift + m + xp.exp(self.log_scale + s) * noise
+            return unmixed if self.mix is None else times(self.mix, unmixed)
+
+        state = u_given(0, 0), xp.zeros_like(noise)
+        if bends is None:
+            return state
+
+        def solve_level(
+            level: Array | int, state: tuple[AnyArray, Array]
+        ) -> tuple[AnyArray, Array]:
+            # Coordinates that are not yet right are set to zero, so that none can overflow.
+            u, _ = state
+            m, s = bends(xp.where(bends.levels < level, u, 0))
+            return u_given(m, s), s
+
+        if xp is jnp:
+            return jax.lax.fori_loop(1, bends.depth, solve_level, state)
+        for level in range(1, bends.depth):
+            state = solve_level(level, state)
+        return state
+
+    def inverse_point(self, x: Values) -> tuple[Values, Values]:
         z, log_slopes = self.inverse_by_coordinate(x)
         return z, log_slopes.sum(-1)
 
-    def inverse_by_coordinate(self, x: Array) -> tuple[Array, Array]:
+    def inverse_by_coordinate(self, x: Values) -> tuple[Values, Values]:
         """z, and log ∂zᵢ/∂xᵢ for each coordinate."""
+        xp = namespace(self, x)
         location, log_scale = self.conditionals(x)
-        noise = (x - location) * namespace(self, x).exp(-log_scale)
+        noise = (x - location) * xp.exp(-log_scale)
         z, log_slope = self.shape(noise, inverse=True)
         return z, log_slope - log_scale
 
-    def conditionals(self, x: Array) -> tuple[Array, Array]:
-        """The location and log-scale of each coordinate, given those before it."""
+    def conditionals(self, x: Values) -> tuple[Values, Values]:
+        """The location and log-scale of each coordinate of x, given those before it."""
         u = (x - self.centre) / self.spread
-        mean, extra = (0, 0) if self.bends is None else self.bends(u)
-        earlier = 0 if self.unmix is None else times(self.unmix, u) - u
-        location = self.centre + self.spread * (self.shift + mean - earlier)
-        return location, self.log_scale + extra + namespace(self).log(self.spread)
+        m, s = (0, 0) if self.bends is None else self.bends(u)
+        off_diagonal = 0 if self.unmix is None else times(self.unmix, u) - u
 
-    def shape(self, values: Array, *, inverse: bool, at: Any = slice(None)) -> tuple[Array, Array]:
+        location = self.centre + self.spread * (self.shift + m - off_diagonal)
+        log_scale = self.log_scale + s + namespace(self).log(self.spread)
+        return location, log_scale
+
+    def shape(
+        self, values: Values, *, inverse: bool, at: Array | slice = slice(None)
+    ) -> tuple[Values, Values]:
         """g or its inverse for the coordinates `at`, with the log of its slope."""
         if self.knots is None:
             return values, namespace(values).zeros_like(values)
