@@ -10,7 +10,8 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from flowlib.plots.page import text
-from flowlib.simulation.runs import Data, read_observation
+from flowlib.simulation.context import Data
+from flowlib.simulation.runs import read_observation
 from flowlib.simulation.study import Simulator, run_batch
 from flowlib.simulation.truncation import Prior
 from flowlib.targets.base import Target, check_start, nowhere_finite

@@ -91,8 +91,8 @@ def _stuck_chain(x: np.ndarray) -> list[Problem]:
         return []
 
     message = (
-        "A chain never moved along some coordinate. Raise num_warmup, and check that "
-        "the log density has a finite gradient."
+        "A chain never moved along some coordinate. Check that the log density has a finite "
+        "gradient. For nuts or neutra, also raise num_warmup."
     )
     return [Problem("stuck", message)]
 

@@ -195,8 +195,6 @@ class Result:
             labels: Names to show for sites and entries, as for `table`.
             max_entries: How many entries of each site to show. None shows them all.
         """
-        if max_entries is not None:
-            max_entries = checks.count("max_entries", max_entries)
 
         folded = self._in_one_copy
         samples = folded._pooled_samples

@@ -9,6 +9,7 @@ import numpy as np
 from flowlib.results import entries
 from flowlib.results.entries import Labels, Naming
 from flowlib.results.statistics import Convergence, constant_value, is_constant
+from flowlib.runtime import checks
 from flowlib.targets.posterior import Description
 
 if TYPE_CHECKING:
@@ -93,6 +94,8 @@ def site_table(
         labels: The user's names for sites and entries.
         max_entries: How many entries of each site to show. None shows them all.
     """
+    if max_entries is not None:
+        max_entries = checks.count("max_entries", max_entries)
     naming = naming_of(samples, description, labels)
     header = ("site", *MOMENT_HEADER)
     table: Table = [header + DIAGNOSTIC_HEADER if diagnostics else header]

@@ -1,8 +1,9 @@
 """Random keys for the kernel, from the SplitMix64 generator (Steele, Lea and Flood 2014).
 
-NUTS asks for a key at a dozen places. With JAX's default generator each is a loop of its own, and
-together they were a third of the time to compile the kernel. This one is ten integer operations. It
-needs 64-bit mode, in which the kernel always runs.
+NUTS asks for a key at a dozen places. With JAX's default generator each is a loop for XLA to
+compile, and this one is ten integer operations. That saves about a sixth of a default run:
+docs/benchmarks.md has the measurement, under "What the core's machinery saves". It needs 64-bit
+mode, in which the kernel always runs.
 """
 
 import math

@@ -10,7 +10,7 @@ from scipy import stats
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import flowlib
-from flowlib.runtime import compiling, operations, threads
+from flowlib.runtime import compiling, operations, threads, xla
 
 
 def test_batched_factorisations_on_every_core_do_not_deadlock():
@@ -79,3 +79,8 @@ def test_the_cost_of_a_model_counts_every_turn_of_its_loops():
         return operations.cost(density, 50)
 
     assert cost(200) - cost(100) == 100 * 50
+
+
+def test_an_option_that_xla_refuses_is_dropped(monkeypatch):
+    monkeypatch.setattr(xla, "OWN_REDUCTIONS", {"xla_cpu_no_such_option": True})
+    assert compiling.compiled(lambda x: x + 1)(np.float32(1)) == 2

@@ -14,7 +14,9 @@ from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.kernel import Moves
 from flowlib.inference.meter import Meter
 from flowlib.inference.symmetry import Symmetry
-from flowlib.sampling import splitmix
+from flowlib.sampling import chains, splitmix, trees
+from flowlib.sampling.kernel import Kernel
+from flowlib.sampling.tuning import Tuning
 
 TARGET = flowlib.Target(lambda x: -jnp.sum(x**2) / 2, 2)
 MOVES = {
@@ -63,3 +65,41 @@ def test_split_and_folded_keys_give_independent_draws(x64):
     assert stats.kstest(draws.ravel(), "uniform").pvalue > 1e-3
     correlations = np.corrcoef([*draws[:, 1:], *draws[:, :-1]]) - np.eye(6)
     assert np.abs(correlations).max() < 4 / np.sqrt(50_000)
+
+
+@pytest.mark.parametrize("limit, depth", [(1, 1), (2, 1), (8, 3), (32, 5), (2**20, 10)])
+def test_a_tree_stops_at_a_limit_that_is_data(limit, depth, x64):
+    """Steps this short never make a U-turn, so every tree runs to its limit."""
+    proposal = Proposal.of([Triangular.gaussian(np.zeros(2), np.ones(2))])
+    rng, evaluator = np.random.default_rng(0), Evaluator.of(TARGET, Meter())
+    moves, x = Moves(max_leapfrogs=limit), np.ones((1, 2))
+    moved = moving.move(rng, evaluator, Symmetry.none(2), proposal, moves, 1e-6, x, 5)
+    assert (moved.info.tree_depth == depth).all()
+    assert (moved.info.n_steps[:, 1:] == 2**depth - 1).all()
+
+
+@pytest.mark.parametrize("jumps, tree_period", [(False, 1), (True, 1), (True, 100)])
+def test_the_kernel_of_neutra_leaves_the_pullback_invariant(jumps, tree_period, x64):
+    flow, rng = flowlib.flows.Affine([0.5, 0.0], [0.7, 1.6]), np.random.default_rng(0)
+    kernel = Kernel(TARGET.density, flow, max_tree_depth=3, jumps=jumps, tree_period=tree_period)
+    z = flow.inverse(rng.normal(size=(20_000, 2)))
+    _, trace = chains.advance(rng, kernel, Tuning.start(0.6, np.ones((2, 2))), z, 6, work=1e3)
+    x = flow.forward(trace.positions)
+    assert (x[:, -1] != x[:, 0]).mean() > 0.5
+    assert stats.kstest(np.ravel(x[:, -1]), "norm").pvalue > 1e-3
+
+
+def test_a_tree_is_the_same_whether_or_not_its_first_gradient_was_known(key, x64):
+    def log_density(z):
+        return -jnp.sum(z**4)
+
+    @jax.jit
+    def grown(start):
+        return trees.grow(key, log_density, start, 0.2, jnp.ones(2), 6)
+
+    z = jnp.array([0.3, -1.0])
+    known, known_tree = grown(trees.Point(z, log_density(z), -4 * z**3, jnp.array(True)))
+    found, found_tree = grown(trees.Point.at(z, log_density(z)))
+    np.testing.assert_allclose(found.position, known.position, rtol=1e-12)
+    np.testing.assert_allclose(found.gradient, -4 * found.position**3)
+    assert found_tree.n_steps - known_tree.n_steps in (1, 2)

@@ -103,3 +103,33 @@ def test_the_pullback_of_a_target_that_has_a_size_among_its_arguments(key):
     pulled, z = flowlib.pullback(funnel, flow), np.full(3, 0.5)
     assert pulled.log_density(z) == pytest.approx(funnel.log_density([2, 1, 1]) + 3 * np.log(2))
     assert pulled.sample(key, 4000)[:, 0].mean() == pytest.approx(-0.5, abs=0.1)
+
+
+def test_other_data_need_no_compilation_but_another_derivative_gets_one(compilations):
+    slope = [1.0]
+
+    @jax.custom_jvp
+    def identity(x):
+        return x
+
+    identity.defjvp(lambda x, moved: (x[0], slope[0] * moved[0]))
+
+    def log_density(x, scale):
+        return scale * identity(x).sum()
+
+    gradient = jax.jit(lambda density: jax.grad(density)(np.ones(1)))
+    assert gradient(flowlib.Target(log_density, 1, (2.0,)).density) == 2
+    compilations.clear()
+    assert np.asarray(gradient(flowlib.Target(log_density, 1, (3.0,)).density)) == 3
+    assert compilations == []
+    slope[0] = 5.0
+    assert gradient(flowlib.Target(log_density, 1, (3.0,)).density) == 15
+
+
+def test_a_plain_target_with_a_loop_has_a_gradient_and_a_limit():
+    def log_density(x):
+        return -jax.lax.while_loop(lambda y: y > 1, lambda y: y - 1, x[0])
+
+    target = flowlib.Target(log_density, 1)
+    assert jax.grad(target.log_density)(np.array([3.5])) == -1
+    assert np.isnan(target.log_density([1e30]))

@@ -61,10 +61,11 @@ def straighten(rng: np.random.Generator, x: np.ndarray, weights: np.ndarray) -> 
         return None
 
     with np.errstate(all="ignore"), threads.one_blas_thread():
+        _check_has_density(_linear_residuals(x[:: 1 + num_draws // MAX_ROWS]), np.arange(dim))
         best = _choose_map(rng, x, weights)
         if best is None:
             return None
-        _check_has_density(best)
+        _check_has_density(np.exp(best.triangular.log_scale), best.order)
 
         # The splines are dropped, because the network will learn each residual's shape.
         best = best._replace(triangular=dataclasses.replace(best.triangular, knots=None))
@@ -113,11 +114,18 @@ def _choose_map(rng: np.random.Generator, x: np.ndarray, weights: np.ndarray) ->
     return best if score(best) > baseline + MIN_GAIN else None
 
 
-def _check_has_density(fit: _Candidate) -> None:
-    """Refuse draws in which one column is a function of the others."""
-    is_determined = fit.triangular.log_scale < np.log(MIN_RESIDUAL)
+def _linear_residuals(x: np.ndarray) -> np.ndarray:
+    """Each column's residual deviation given those to its left, as a share of its spread."""
+    centre, spread = moments.centre_and_spread(x)
+    design = np.column_stack([np.ones(len(x)), (x - centre) / spread])
+    return np.abs(np.diag(np.linalg.qr(design, mode="r")))[1:] / np.sqrt(len(x))
+
+
+def _check_has_density(residuals: np.ndarray, columns: np.ndarray) -> None:
+    """Refuse draws in which one of these columns is a function of the others."""
+    is_determined = residuals < MIN_RESIDUAL
     if is_determined.any():
-        column = fit.order[is_determined.argmax()]
+        column = columns[is_determined.argmax()]
         raise ValueError(
             f"Column {column} of samples follows from the others, as in a simplex, so the draws "
             "have no density. Drop that column."
