@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from flowlib.flows.base import Flow, check_flow, in_own_precision, normal_log_prob
+from flowlib.flows.base import Flow, check_flow, in_flow_precision, normal_log_prob
 from flowlib.results.result import Result
 from flowlib.results.statistics import mean_ess
 from flowlib.runtime import checks
@@ -202,7 +202,7 @@ def negative_elbo(
         return Estimate(np.inf, np.inf), x
 
     log_q = normal_log_prob(z) - log_det
-    log_p = in_own_precision(flow, x, lambda: target.log_density(x))
+    log_p = in_flow_precision(flow, x, lambda: target.log_density(x))
     log_ratios = log_q - np.asarray(log_p)
     if not np.isfinite(log_ratios).all():
         return Estimate(np.inf, np.inf), x

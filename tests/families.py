@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 from flowlib import flows
-from flowlib.fitting.regression.marginals import Marginal, straight_knots
+from flowlib.fitting.regression.marginals import Marginal, identity_knots
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.low_rank import LowRank
 from flowlib.flows.parts import trainable_mask
@@ -28,7 +28,7 @@ def mixture(key, dim):
 def proposal(dim):
     rng = np.random.default_rng(0)
     lumpy = Marginal(np.array([0.4, 0.6]), np.array([-1.0, 1.0]), np.array([0.6, 0.9]), 20.0)
-    knots = np.array([lumpy.knots().T] + [straight_knots().T] * (dim - 1))
+    knots = np.array([lumpy.knots().T] + [identity_knots().T] * (dim - 1))
     later = (np.arange(dim) > 0)[:, None]
 
     def component():

@@ -97,7 +97,7 @@ def fit_max_likelihood(
         return Chain([inner, start.units, *start.after_units], names)
 
     training_key = checks.new_key(rng)
-    batch_size = loop.batch("batch_size", batch_size, start.inner)
+    batch_size = loop.check_batch_size("batch_size", batch_size, start.inner)
     rows = Rows.of(_resample(rng, start.standardised[training], row_weights[training]))
     fit = loop.train(
         training_key,

@@ -242,7 +242,7 @@ def check_callback(callback: Callback | None) -> None:
         raise TypeError("callback must be a function, called as callback(step, flow).")
 
 
-def batch(name: str, size: object, model: object) -> int:
+def check_batch_size(name: str, size: object, model: object) -> int:
     """Check a user's batch size: the model's activations for that many rows must fit in memory.
 
     Args:

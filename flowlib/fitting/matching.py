@@ -107,7 +107,7 @@ def fit_flow_matching(
         field = VelocityField.random(network_rng, draws.shape[1], hidden, straight=is_paired)
         flow = ContinuousFlow(field)
     start, standardised, units = _split_off_units(flow, draws)
-    batch_size = loop.batch("batch_size", batch_size, start)
+    batch_size = loop.check_batch_size("batch_size", batch_size, start)
 
     # For independent pairs, flowlib's own field is nearly right at early times before it is
     # trained. So training favours late times, where the fine detail forms. With another field or

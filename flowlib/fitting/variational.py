@@ -84,7 +84,7 @@ def fit_variational(
     if flow is None:
         flow = Chain([iaf(checks.new_key(rng), dim), _starting_units(rng, stages[0])])
     flow = check_flow(flow, dim).for_training()
-    num_particles = loop.batch("num_particles", num_particles, flow)
+    num_particles = loop.check_batch_size("num_particles", num_particles, flow)
 
     try:
         fit = loop.train(

@@ -213,7 +213,7 @@ class Flow(Part):
 
         source = _Source(self, key, np.zeros((), jnp.result_type(float)))
         indices = np.arange(n, dtype=np.uint32)[:, None]
-        return in_own_precision(self, key, lambda: batching.map_points(function, source, indices))
+        return in_flow_precision(self, key, lambda: batching.map_points(function, source, indices))
 
     def _map(
         self,
@@ -234,12 +234,12 @@ class Flow(Part):
         self.require(inverse=inverse)
 
         block = int(np.clip(MAX_NUMBERS_IN_BLOCK // output_size, 1, batching.BLOCK))
-        return in_own_precision(
+        return in_flow_precision(
             self, array, lambda: batching.map_points(function, self, array, block=block)
         )
 
 
-def in_own_precision(flow: object, given: object, call: Callable[[], Output]) -> Output:
+def in_flow_precision(flow: object, given: object, call: Callable[[], Output]) -> Output:
     """`call()` in the caller's precision, or in float64 if the flow holds float64 arrays.
 
     Fits keep the location and scale of float64 data in float64, since a spread can be too small

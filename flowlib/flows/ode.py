@@ -21,7 +21,7 @@ from jax.custom_derivatives import SymbolicZero
 from numpy.typing import ArrayLike
 
 from flowlib.flows import matrices, roots
-from flowlib.flows.base import Flow, in_own_precision, promote
+from flowlib.flows.base import Flow, in_flow_precision, promote
 from flowlib.flows.modules import Module, ModuleField, is_plain_part
 from flowlib.flows.network import Network, check_hidden
 from flowlib.flows.parts import Part, added, frozen
@@ -157,7 +157,7 @@ class ContinuousFlow(Flow):
         if times is None:
             self.times = np.linspace(0, 1, 9, dtype=np.float32)
         else:
-            self.times = checks.finite("times", times)
+            self.times = _check_grid(times)
 
     @property
     def dim(self) -> int:
@@ -307,9 +307,16 @@ def trajectories(flow: Flow, z: ArrayLike, times: ArrayLike | None = None) -> Ar
     points = checks.points("z", z, flow.dim)
     checks.draws("The number of times", grid.size, points.size)
 
-    return in_own_precision(
+    return in_flow_precision(
         flow, (points, grid), lambda: batching.map_points(_path, (flow, grid), points, block=256)
     )
+
+
+def _check_grid(times: ArrayLike) -> AnyArray:
+    grid = checks.finite("times", times)
+    if grid.ndim != 1 or not 2 <= len(grid) <= MAX_STEPS + 1:
+        raise ValueError(f"times must list 2 to {MAX_STEPS + 1} numbers; got shape {grid.shape}.")
+    return grid
 
 
 def _check_path_times(times: ArrayLike) -> AnyArray:

@@ -220,7 +220,7 @@ def _change(old: Any, new: Any) -> float:
 
 def _nudged_program(model: Model, charts: Charts) -> Program:
     point = shape_of([model.layout.dim])
-    return Program(lambda *args: density.nudged(model, *args), point, point, charts)
+    return Program(lambda *args: density.perturbed(model, *args), point, point, charts)
 
 
 def _nudged_total(nudge: Array, program: Program, x: Array, charts: Charts) -> Array:

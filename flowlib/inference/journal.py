@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from flowlib.models.program import Program, numbers_of
+from flowlib.models.program import Program, digest_of
 from flowlib.models.targets import posterior_of
 from flowlib.storage import format as files
 from flowlib.storage.checkpoints import Checkpoint
@@ -91,5 +91,5 @@ def _fingerprint(node: object) -> object:
         return node.fingerprint()
     if isinstance(node, Traced):
         data = jax.tree.leaves((node.trace.constants, node.args))
-        return [node.trace.code.digest, *map(numbers_of, data)]
-    return numbers_of(node)
+        return [node.trace.code.digest, *map(digest_of, data)]
+    return digest_of(node)

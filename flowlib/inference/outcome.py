@@ -87,7 +87,7 @@ def _with_draws(
     if result.copies > 1:
         x = chains.symmetry.scatter(rng, target, np.concatenate(x)).reshape(x.shape)
     before, spent = result.folded or result, spent + result.num_gradients
-    result = result.lengthened(x, drawn.stats, chains=kept.to_plain(), num_gradients=spent)
+    result = result.with_more_draws(x, drawn.stats, chains=kept.to_plain(), num_gradients=spent)
     in_one_copy = result.unconstrained
     if result.copies > 1:
         in_one_copy = np.concatenate([before.unconstrained, drawn.x], axis=1)

@@ -145,7 +145,7 @@ def _mix(
 
 def _gaussian(evaluator: Evaluator, x: np.ndarray) -> Proposal:
     """A normal for the particles, from their places and their gradients."""
-    points, slopes = moments.tamed(x), moments.tamed(evaluator.gradients(x)[1])
+    points, slopes = moments.winsorised(x), moments.winsorised(evaluator.gradients(x)[1])
     if len(x) < 4 * x.shape[1]:  # too few distinct particles to trust with correlations
         spread, force = (moments.centre_and_spread(values)[1] for values in (points, slopes))
         factor = np.diag(np.minimum(np.sqrt(spread / force), 3 * spread))

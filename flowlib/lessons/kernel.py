@@ -97,20 +97,20 @@ class Scheduler(DefaultExecutor):
 
     async def execute_cell_async(self, cell: CellImpl, glbls: dict[str, object]) -> object:
         """marimo's visit to a cell."""
-        own, inputs = cell.cell_id, self._inputs(cell, glbls)
+        cell_id, inputs = cell.cell_id, self._inputs(cell, glbls)
         is_requested = await self._begins_a_requested_run()
-        self.keys.pop(own, None)
+        self.keys.pop(cell_id, None)
         self._divert_console()
         asyncio.get_running_loop().call_soon(self._report)  # which is once this run is over
         self.has_read_a_control |= any(isinstance(glbls.get(n), UIElement) for n in cell.refs)
 
-        job = self.jobs.pop(own, None)
+        job = self.jobs.pop(cell_id, None)
         if job is not None and not self.is_live:
             job.wait(None)
         if job is not None and not _can_collect(job, cell, inputs):
-            self.owned.pop(own).dispose(own, deletion=False)
+            self.owned.pop(cell_id).dispose(cell_id, deletion=False)
             job = None
-        if not self.graph.ancestors(own).isdisjoint(self._unfinished()):
+        if not self.graph.ancestors(cell_id).isdisjoint(self._unfinished()):
             has_new_output = self._show_code(cell, glbls) or is_requested
             raise self._skipped(cell, keeps_output=not has_new_output)
         if job is None and not self._is_threaded(cell, glbls):
@@ -121,7 +121,7 @@ class Scheduler(DefaultExecutor):
             may_show_progress = self._show_code(cell, glbls) or not cell.config.hide_code
             job = self._start(cell, glbls, inputs)
             if not job.wait(REPLY if is_requested else PATIENCE):
-                self.jobs[own] = job
+                self.jobs[cell_id] = job
                 raise self._skipped(cell, keeps_output=not (may_show_progress or is_requested))
         return self._with_code(cell, glbls, self._collect(job, cell, glbls))
 
@@ -145,10 +145,10 @@ class Scheduler(DefaultExecutor):
         return True
 
     def _start(self, cell: CellImpl, glbls: dict[str, object], inputs: dict[str, object]) -> Job:
-        own, namespace = cell.cell_id, dict(glbls)  # marimo deletes the inputs if they change
+        cell_id, namespace = cell.cell_id, dict(glbls)  # marimo deletes the inputs if they change
 
         def execute() -> tuple[dict[str, object], object]:
-            with get_context().provide_ui_ids(str(own)):
+            with get_context().provide_ui_ids(str(cell_id)):
                 output = self.execute_cell(cell, namespace)
                 output = (
                     None if output is None or listing.is_marked(cell.code) else mo.as_html(output)
@@ -169,9 +169,11 @@ class Scheduler(DefaultExecutor):
             is_current=lambda: _is_same(inputs, self._inputs(cell, namespace)),
             runs_numpyro=self._runs_numpyro(cell, glbls),
         )
-        job = Job(task, show if self.is_live else None, functools.partial(self._run_again, own))
+        job = Job(task, show if self.is_live else None, functools.partial(self._run_again, cell_id))
         assert job.thread._marimo_ctx is not None
-        job.thread._marimo_ctx.cell_lifecycle_registry = self.owned[own] = CellLifecycleRegistry()
+        job.thread._marimo_ctx.cell_lifecycle_registry = self.owned[cell_id] = (
+            CellLifecycleRegistry()
+        )
         job.thread.start()
         return job
 
@@ -269,9 +271,9 @@ class Scheduler(DefaultExecutor):
             self.context.globals.setdefault("print", print)  # or marimo would put in its own
             console.divert()
 
-    def _run_again(self, own: CellId_t) -> None:
-        if self.is_live and own in self.graph.cells:
-            self.graph.cells[own].set_stale(True)
+    def _run_again(self, cell_id: CellId_t) -> None:
+        if self.is_live and cell_id in self.graph.cells:
+            self.graph.cells[cell_id].set_stale(True)
             self.context._kernel._execute_stale_cells_callback()
 
     def _check_for_reader(self) -> None:
@@ -283,14 +285,14 @@ class Scheduler(DefaultExecutor):
         if self.page is None or not (jobs := self._unfinished()):
             return
         is_open = self.page.is_still_open()
-        for own, job in jobs.items():
+        for cell_id, job in jobs.items():
             job.is_unwatched = not is_open
             if is_open and job.has_given_up and not job.stopped:
-                self._run_again(own)
+                self._run_again(cell_id)
 
     def _unfinished(self) -> dict[CellId_t, Job]:
         """The jobs whose outcomes marimo is still waiting for."""
-        return {own: job for own, job in self.jobs.items() if not job.is_superseded}
+        return {cell_id: job for cell_id, job in self.jobs.items() if not job.is_superseded}
 
     def _report(self) -> None:
         """At the end of a run, tell the page which cells are out of date."""
@@ -307,7 +309,9 @@ def script_of(
     graph: dataflow.DirectedGraph, variables: Mapping[str, object], controls: Mapping[str, object]
 ) -> str:
     """A notebook's visible cells as one Python file, at these values of its controls."""
-    cells = (graph.cells[own] for own in dataflow.topological_sort(graph, list(graph.cells)))
+    cells = (
+        graph.cells[cell_id] for cell_id in dataflow.topological_sort(graph, list(graph.cells))
+    )
     visible = [cell for cell in cells if not cell.config.hide_code]
     read = {name for cell in visible for name in cell.refs if name in graph.definitions}
     made = {name for cell in visible for name in cell.defs}
@@ -320,7 +324,7 @@ def script_of(
 def _stand_in_for_the_plotting_backend() -> None:
     """Let Matplotlib be imported in a thread while the kernel runs other cells.
 
-    Once that import has begun, marimo calls its own backend after every cell, and abandons the
+    Once that import has begun, marimo calls its cell_id backend after every cell, and abandons the
     run if the backend is only half imported. The real one replaces this if a cell uses pyplot.
     """
     vars(_output).setdefault("mpl", types.SimpleNamespace(close_figures=lambda: None))
@@ -345,7 +349,7 @@ def _values(
     variables: Mapping[str, object], kinds: type[UIElement] | tuple[type[UIElement], ...]
 ) -> dict[str, object]:
     """The value of each variable that is a control of these kinds."""
-    return {name: own.value for name, own in list(variables.items()) if isinstance(own, kinds)}
+    return {name: item.value for name, item in list(variables.items()) if isinstance(item, kinds)}
 
 
 def _controls_in(value: object, depth: int = 2) -> list[UIElement]:

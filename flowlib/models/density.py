@@ -94,7 +94,7 @@ def placed(
         run: The model.
         coordinates: By site. A latent that is left out is drawn from its prior.
         charts: The reparameterisations that the coordinates are in.
-        perturbations: By site, as `nudged` describes.
+        perturbations: By site, as `perturbed` describes.
     """
     perturbations = perturbations or {}
 
@@ -144,7 +144,7 @@ def constrain(run: sites.Run, layout: Layout, x: Array) -> tuple[dict[str, Messa
     return {name: messages[name] for name in coordinates}, sum(log_dets, jnp.zeros(()))
 
 
-def nudged(model: Model, perturbation: Array, x: Array, charts: Charts) -> dict[str, Array]:
+def perturbed(model: Model, perturbation: Array, x: Array, charts: Charts) -> dict[str, Array]:
     """The log density with each partially non-centred site perturbed, for fitting `Conditional`.
 
     A perturbation is added to a site's unconstrained value as its children see it, while the site's

@@ -47,7 +47,7 @@ class NumPyroPosterior(Posterior):
 
     def density(self) -> Guarded:
         formula = Formula(log_density, (self.programs, self.charts))
-        return Guarded(formula, fixes_float32=self.narrow)
+        return Guarded(formula, fixes_float32=self.fixes_float32)
 
     def describe(self) -> Description:
         return description.of(self)

@@ -65,7 +65,7 @@ class Posterior(eqx.Module):
         return self.model.layout
 
     @property
-    def narrow(self) -> bool:
+    def fixes_float32(self) -> bool:
         """Whether the model fixes float32 somewhere, and so runs in nothing else."""
         _, in_float64 = self.programs
         return in_float64 is None
@@ -157,7 +157,7 @@ class Posterior(eqx.Module):
         arrays = checks.sites(values, self.layout.names("latent"))
         self._check_shapes(arrays)
 
-        with jax.enable_x64(precision.is_float64() and not self.narrow):
+        with jax.enable_x64(precision.is_float64() and not self.fixes_float32):
             program = self.model.traced(_trace_unconstrain, self.charts)
             packed = self.layout.pack(arrays)
             x = sequential.map_points(_unconstrain, (program, self.charts), packed)

@@ -102,7 +102,7 @@ class Program(eqx.Module):
 
     def fingerprint(self) -> str:
         """A digest of the equations and the data, which is the same in every process."""
-        parts = [self.code.fingerprint, *map(numbers_of, self.constants)]
+        parts = [self.code.fingerprint, *map(digest_of, self.constants)]
         return hashlib.sha256("".join(parts).encode()).hexdigest()
 
     def dependent(self, wanted: str, flags: object) -> Any:
@@ -164,7 +164,7 @@ def shape_of(shape: Sequence[int], kind: DTypeLike = float) -> jax.ShapeDtypeStr
     return jax.ShapeDtypeStruct(tuple(shape), dtype)
 
 
-def numbers_of(value: object) -> str:
+def digest_of(value: object) -> str:
     """A digest of an array's contents."""
     return hashlib.sha256(_bytes(value)).hexdigest()
 

@@ -398,7 +398,7 @@ class Result:
             notes=notes,
         )
 
-    def lengthened(
+    def with_more_draws(
         self, x: np.ndarray, stats: Mapping[str, np.ndarray], **changes: Any
     ) -> "Result":
         """This result with more draws at the end of each chain.

@@ -40,7 +40,7 @@ def key(value: object) -> Array:
     raise TypeError(f"key must be one JAX key, such as jax.random.key(0); got {_brief(value)}.")
 
 
-def usual_key(value: object) -> Array:
+def default_key(value: object) -> Array:
     """A key of JAX's default generator, for code that was traced with one."""
     given = key(value)
     default_dtype = jax.eval_shape(jax.random.key, 0).dtype

@@ -1,4 +1,4 @@
-"""A centre and a spread that heavy tails and wild rows do not move."""
+"""A centre and a spread that heavy tails and outliers do not move."""
 
 import numpy as np
 from scipy.special import ndtri

@@ -20,7 +20,7 @@ OVERSTEP = 1e-3  # how far past a bound they are moved, as a share of that bound
 NEGLIGIBLE = 12  # nats below the density at a typical draw, where mass past a bound does not matter
 
 
-def refuse_folds(log_dets: AnyArray) -> None:
+def check_bijective(log_dets: AnyArray) -> None:
     """Raise an error if a flow folds space over, so that two points have the same image.
 
     A continuous flow can, if its solver's steps are too long. It then returns NaN.

@@ -44,7 +44,7 @@ def divergences(
     return [Problem("divergences", message)]
 
 
-def slow_energy(stats: Mapping[str, np.ndarray]) -> list[Problem]:
+def low_bfmi(stats: Mapping[str, np.ndarray]) -> list[Problem]:
     """A problem if some chain's E-BFMI is low (Betancourt 2016, arXiv:1604.00695).
 
     The estimated Bayesian fraction of missing information compares the change of energy in one

@@ -117,14 +117,14 @@ def extend(
     proposed = result.chains["proposal_log_weights"]
     if jumps:
         proposed = np.append(proposed, trace.info.proposed)
-    result = result.lengthened(
+    result = result.with_more_draws(
         x,
         stats,
         chains=result.chains | {"positions": sampler.positions, "proposal_log_weights": proposed},
         num_gradients=result.num_gradients + chains.gradients(trace.info, jumps),
     )
 
-    problems = findings.divergences(result.stats, proposed) + findings.slow_energy(result.stats)
+    problems = findings.divergences(result.stats, proposed) + findings.low_bfmi(result.stats)
     if flow is not None:
         problems += coverage.cut_off(target, flow)
     return dataclasses.replace(result, findings=tuple(problems))
@@ -219,7 +219,7 @@ def _starting_points(
             z = scale * rng.standard_normal((num_probes, target.dim))
             x, log_det = jax.device_get(flow.forward_and_log_det(z))
             if scale == 1:
-                coverage.refuse_folds(log_det)
+                coverage.check_bijective(log_det)
             z, x = z[:num_tried], np.nan_to_num(x[:num_tried])
         log_densities = np.asarray(target.log_density(x))
         if np.isfinite(log_densities).any():

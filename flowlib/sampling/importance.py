@@ -11,7 +11,7 @@ from scipy.special import logsumexp, softmax
 from flowlib.flows.base import Flow
 from flowlib.results.problems import Problem
 from flowlib.runtime import checks
-from flowlib.sampling.coverage import cut_off, refuse_folds
+from flowlib.sampling.coverage import check_bijective, cut_off
 from flowlib.sampling.weights import MAX_PARETO_K, efficiency, pareto_k, systematic
 from flowlib.targets.base import Target, check_start, check_target, nowhere_finite
 
@@ -128,7 +128,7 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
     check_target(target).check_flow(flow)
     with jax.enable_x64(True):
         x, log_q = jax.device_get(flow.sample_and_log_prob(key, n))
-        refuse_folds(log_q)
+        check_bijective(log_q)
         findings = cut_off(target, flow)
         x = np.nan_to_num(x)
         log_weights = _log_weights(target, x, log_q)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from flowlib.fitting.paths import ProbabilityPath
 from flowlib.flows import Chain, ContinuousFlow, Flow
-from flowlib.flows.base import in_own_precision, promote
+from flowlib.flows.base import in_flow_precision, promote
 from flowlib.flows.modules import Module
 from flowlib.flows.ode import MAX_DIM
 from flowlib.flows.parts import Part, added
@@ -186,7 +186,7 @@ class ConditionalFlow(Part):
             )
             return jax.device_put(log_probs.reshape(batch_shape))
 
-        return in_own_precision(self, key, call)
+        return in_flow_precision(self, key, call)
 
     def is_unfamiliar(self, x: Data = None) -> np.ndarray:
         """Whether each observation lies far outside the training data.
@@ -363,7 +363,7 @@ class ConditionalFlow(Part):
                 draws, log_probs = draws[0], log_probs[0]
             return jax.device_put((draws, log_probs))
 
-        return in_own_precision(self, key, call)
+        return in_flow_precision(self, key, call)
 
     def _at_each_point(
         self,

@@ -150,7 +150,7 @@ class Target(eqx.Module):
         if self.sampler is None:
             raise NotImplementedError("This target has no exact draws. Use flowlib.infer.")
         numbers = np.arange(checks.draws("n", n, self.dim), dtype=np.uint32)
-        return batching.map_points(_draw, (self.sampler, checks.usual_key(key)), numbers[:, None])
+        return batching.map_points(_draw, (self.sampler, checks.default_key(key)), numbers[:, None])
 
     def constrain(self, x: ArrayLike) -> dict[str, Array]:
         """The named sites at points x shaped (..., dim). A plain target has the one site "x"."""

@@ -212,3 +212,9 @@ def test_a_continuous_flow_in_the_plane_has_the_derivatives_that_differences_giv
     z = np.array([0.3, -0.8])[:dim]
     check_grads(jax.jit(lambda z: outputs(flow, z)), (z,), order=2, modes=["rev"], eps=1e-6)
     check_grads(jax.jit(outputs), (flow, z), order=1, eps=1e-7)
+
+
+@pytest.mark.parametrize("times", [[0.0], np.linspace(0, 1, 300), np.zeros((2, 2))])
+def test_a_grid_of_times_that_no_file_could_hold_is_refused_at_once(times, key):
+    with pytest.raises(ValueError, match="times must list 2 to 257"):
+        flows.ContinuousFlow(flows.continuous(key, 2).field, times)

@@ -47,7 +47,7 @@ def test_few_draws_and_a_chain_that_never_moves_are_problems():
 def test_energy_that_changes_slowly_is_a_problem(memory, expected):
     noise = np.random.default_rng(0).normal(size=(4, 2000))
     energy = np.array([np.convolve(row, memory ** np.arange(200), "valid") for row in noise])
-    assert [problem.code for problem in findings.slow_energy({"energy": energy})] == expected
+    assert [problem.code for problem in findings.low_bfmi({"energy": energy})] == expected
 
 
 def test_a_continuous_flow_that_folds_space_is_refused():

@@ -7,6 +7,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import safetensors
@@ -19,7 +20,7 @@ from flowlib import FileFormatError, flows
 from flowlib.flows.network import Network
 from flowlib.flows.splines import SplineLayer
 from flowlib.storage import format as storage
-from tests.families import FAMILIES
+from tests.families import FAMILIES, shaken
 
 SAVED = Path(__file__).parent.parent / "saved"
 EXPECTED = json.loads((SAVED / "expected.json").read_text())
@@ -37,7 +38,14 @@ def rewrite(path, description, tensors):
     safetensors.numpy.save_file(tensors, path, metadata)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "given", "inferred_funnel", "inferred_modes"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_is_the_same_after_saving(name, key, tmp_path):
+    flow = shaken(FAMILIES[name](key, 2), 0)
+    flowlib.save(tmp_path / "flow", flow)
+    jax.tree.map(np.testing.assert_array_equal, flow, flowlib.load(tmp_path / "flow"))
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if name != "conditional"])
 def test_a_saved_flow_gives_the_numbers_that_it_gave_when_written(name):
     flow = flowlib.load(SAVED / f"{name}.safetensors")
     x, log_det = flow.forward_and_log_det([0.3, -1.2])
@@ -121,7 +129,7 @@ HOSTILE = st.recursive(
 
 
 @settings(max_examples=120)
-@given(name=st.sampled_from(sorted(FAMILIES)), data=st.data())
+@given(name=st.sampled_from(sorted(FAMILIES.keys() & EXPECTED.keys())), data=st.data())
 def test_a_made_up_description_can_neither_allocate_much_nor_import(name, data, tmp_path):
     flowlib.load(SAVED / f"{name}.safetensors")  # whatever an honest file imports is now in
     metadata, tensors = parts(SAVED / f"{name}.safetensors")

@@ -53,7 +53,7 @@ def result(target):
     diverging = np.arange(2000).reshape(2, 1000) % 700 == 1
     described = target or flowlib.Target(lambda x: -x @ x, 3)
     empty = flowlib.Result.empty(np.random.default_rng(0), "nuts", described, None, 2, 0, ())
-    return empty.lengthened(draws, {"diverging": diverging})
+    return empty.with_more_draws(draws, {"diverging": diverging})
 
 
 def _half_line(x):

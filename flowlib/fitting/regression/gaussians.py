@@ -139,7 +139,7 @@ def _projections_to_cut(draws: Draws, component: Gaussian) -> list[np.ndarray]:
 
     # The direction in which the gradient varies most. In whitened coordinates a Gaussian's gradient
     # has unit variance, and across a gap between modes it has more.
-    whitened_gradient = moments.tamed(draws.gradient @ factor)
+    whitened_gradient = moments.winsorised(draws.gradient @ factor)
     _, gradient_covariance = moments.covariance(whitened_gradient, draws.weights)
     steepest = np.linalg.eigh(gradient_covariance).eigenvectors[:, -1]
 

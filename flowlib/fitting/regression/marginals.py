@@ -75,7 +75,7 @@ class Marginal(NamedTuple):
         return np.where(lower_tail < upper_tail, ndtri(lower_tail), -ndtri(upper_tail))
 
 
-def straight_knots() -> np.ndarray:
+def identity_knots() -> np.ndarray:
     """The knots of the identity map."""
     z = np.linspace(-KNOT_RANGE, KNOT_RANGE, NUM_KNOTS)
     return np.array([z, z, np.ones(NUM_KNOTS)])

@@ -42,7 +42,7 @@ def cholesky(matrix: np.ndarray) -> np.ndarray:
     return np.diag(scale)
 
 
-def tamed(x: np.ndarray) -> np.ndarray:
+def winsorised(x: np.ndarray) -> np.ndarray:
     """The rows, with each outlier moved straight toward the median until it no longer is one.
 
     This is winsorising, but of whole rows, so that an outlier keeps its direction.

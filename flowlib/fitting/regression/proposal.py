@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from flowlib.fitting.regression.marginals import straight_knots
+from flowlib.fitting.regression.marginals import identity_knots
 from flowlib.flows import Chain, Flow, Permutation
 from flowlib.flows.base import normal_log_prob
 from flowlib.flows.compose import stack, unstack
@@ -136,7 +136,7 @@ def padded(part: Triangular, sizes: Sizes) -> Triangular:
     bends = _padded_terms(part, sizes) if sizes.features else None
     knots = part.knots
     if sizes.knots and knots is None:
-        knots = np.tile(straight_knots().T, (part.dim, 1, 1))
+        knots = np.tile(identity_knots().T, (part.dim, 1, 1))
     return dataclasses.replace(part, bends=bends, knots=knots)
 
 

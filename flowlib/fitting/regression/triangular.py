@@ -17,7 +17,7 @@ import dataclasses
 import numpy as np
 
 from flowlib.fitting.regression import moments
-from flowlib.fitting.regression.marginals import Marginal, fit_marginal, straight_knots
+from flowlib.fitting.regression.marginals import Marginal, fit_marginal, identity_knots
 from flowlib.fitting.regression.terms import (
     CONSTANT,
     HIGH_HINGE,
@@ -210,7 +210,7 @@ class _Fitter:
 
     def _linear_candidates(self) -> list[list[Term]]:
         """The earlier coordinates that matter most in a plain linear regression."""
-        _, covariance = moments.covariance(moments.tamed(self.u), self.weights)
+        _, covariance = moments.covariance(moments.winsorised(self.u), self.weights)
         # Row i of the inverse Cholesky factor holds the regression of coordinate i on all those
         # before it. The sums down a column give the variances of those coefficients. So entry
         # (i, j) of `strengths`, times the sample size, is the squared t statistic of j in that fit.
@@ -505,7 +505,7 @@ def _knots(marginals: list[Marginal | None]) -> np.ndarray | None:
     """Each coordinate's spline, shaped (dim, knots, 3), or None if all the noise is normal."""
     if all(marginal is None for marginal in marginals):
         return None
-    splines = [straight_knots() if marginal is None else marginal.knots() for marginal in marginals]
+    splines = [identity_knots() if marginal is None else marginal.knots() for marginal in marginals]
     return np.ascontiguousarray(np.transpose(splines, (0, 2, 1)))
 
 
