@@ -70,13 +70,17 @@ def vmap(function: Callable[[Rows], Output], rows: Rows) -> Output:
 
     On a CPU, JAX 0.10 splits a batch of matrix factorisations over XLA's threads, and waits for the
     parts on one of those same threads. With as many batches under way as there are cores, it
-    deadlocks. So if vectorising would make such a batch, the rows go one at a time.
+    deadlocks. So if vectorising would make such a batch, the rows go one at a time. They also do if
+    there is a custom reverse-mode derivative, whose operations cannot be seen yet.
     """
     one_row = jax.jit(function)  # so that it is traced only once
     vectorised = jax.jit(jax.vmap(one_row))
-    is_cpu = jax.default_backend() == "cpu"
-    if is_cpu and operations.factorises_a_batch(vectorised.trace(rows).jaxpr):
-        return jax.lax.map(one_row, rows)
+    if jax.default_backend() == "cpu":
+        jaxpr = vectorised.trace(rows).jaxpr
+        if operations.factorises_a_batch(jaxpr) or "custom_vjp_call" in operations.primitives(
+            jaxpr
+        ):
+            return jax.lax.map(one_row, rows)
     return vectorised(rows)
 
 

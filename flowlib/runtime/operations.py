@@ -85,13 +85,20 @@ def cost(log_density: Callable[[Array], Array], dim: int) -> float:
     left out, since it is not done again for each point.
     """
     traced = jax.make_jaxpr(lambda x: log_density(x))(jax.ShapeDtypeStruct((dim,), float))
-    depends_on_point = set(traced.jaxpr.invars)
-    counted = []
+    return LEAST_COST + _multiplications(_depending_on_point(traced))
+
+
+def cost_on_data(log_density: ClosedJaxpr) -> float:
+    """The multiplications that do not depend on the point, which is the last argument."""
+    return _multiplications(log_density.eqns) - _multiplications(_depending_on_point(log_density))
+
+
+def _depending_on_point(traced: ClosedJaxpr) -> Iterator[JaxprEqn]:
+    reached = {traced.jaxpr.invars[-1]}
     for equation in traced.eqns:
-        if variables(equation.invars) & depends_on_point:
-            depends_on_point.update(equation.outvars)
-            counted.append(equation)
-    return LEAST_COST + _multiplications(counted)
+        if variables(equation.invars) & reached:
+            reached.update(equation.outvars)
+            yield equation
 
 
 def _multiplications(steps: Iterable[JaxprEqn]) -> float:

@@ -5,6 +5,7 @@ a program computes. docs/benchmarks.md has the gains, under "What the core's mac
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -37,6 +38,8 @@ UNFUSABLE = operations.FACTORISATIONS | {
     "io_callback", "pure_callback", "rng_bit_generator", "sort", "top_k",
 }  # fmt: skip
 
+_factorising = threading.Lock()
+
 
 def compile_for(function: Callable[..., Output], arrays: Sequence[object]) -> Callable[..., Output]:
     """`function`, compiled for arguments of the same shapes and types as these."""
@@ -44,6 +47,8 @@ def compile_for(function: Callable[..., Output], arrays: Sequence[object]) -> Ca
     if jax.default_backend() != "cpu":
         return _compile(jitted, arrays, {})
     jaxpr = jitted.trace(*arrays).jaxpr
+    if operations.factorises_a_batch(jaxpr):
+        return _one_call_at_a_time(_compile(jitted, arrays, OWN_REDUCTIONS))
     if not IS_OLDER_XLA or _has_large_scatter(jaxpr):
         return _compile(jitted, arrays, OWN_REDUCTIONS)
     options = OWN_REDUCTIONS | QUICK_COMPILATION
@@ -62,6 +67,16 @@ def _compile(
     stopping.check()  # XLA cannot be interrupted once it has begun
     lowered.compile()  # which the first call then finds
     return jitted
+
+
+def _one_call_at_a_time(program: Callable[..., Output]) -> Callable[..., Output]:
+    """Batches of factorisations in several threads at once can deadlock: see `batching.vmap`."""
+
+    def call(*arrays: object) -> Output:
+        with _factorising:
+            return jax.block_until_ready(program(*arrays))
+
+    return call
 
 
 @functools.cache

@@ -38,7 +38,7 @@ class Tuning(NamedTuple):
             log_step_size_avg=log_step_size,
             step=zeros + 1,
             avg_error=zeros,
-            mu=log_step_size + np.log(2),
+            mu=log_step_size + np.log(2),  # twice the first step size, where Stan has ten times
         )
 
     @property

@@ -18,7 +18,9 @@ from flowlib.targets.posterior import Coordinates, Description, Posterior, Sites
 from flowlib.targets.traced import Traced
 
 CHECKED_POINTS = 8  # at which a model's density is compared with NumPyro's own
-NEED_GUARDS = frozenset({"while", "pure_callback"})  # see `_guarded_if_needed`
+# See `_guarded_if_needed`. A custom reverse-mode derivative can hide either of the others.
+NEED_GUARDS = frozenset({"while", "pure_callback", "custom_vjp_call"})
+MUCH_WORK_ON_DATA = 1e5  # multiplications
 
 
 class Target(eqx.Module):
@@ -303,14 +305,19 @@ def _traced_sampler(function: Callable[..., Array], dim: int, args: Arguments) -
 
 
 def _guarded_if_needed(density: Traced) -> Density:
-    """The density as it is, unless JAX alone could hang or fail on it.
+    """The density as it is, unless JAX alone could hang, fail or crawl on it.
 
     A solver's `while_loop` may never end at a far point and has no reverse-mode gradient, a
-    callback may raise, and a batch of factorisations can deadlock. Only a density with one of these
-    gets the guards that a model has.
+    callback may raise, and a batch of factorisations can deadlock. Work on the data alone, such as
+    factorising a large covariance, would be done again at every step. Only a density with one of
+    these is run as a model is.
     """
     jaxpr = density.trace.code.jaxpr
-    if not (operations.primitives(jaxpr) & NEED_GUARDS or operations.factorises_a_batch(jaxpr)):
+    if not (
+        operations.primitives(jaxpr) & NEED_GUARDS
+        or operations.factorises_a_batch(jaxpr)
+        or operations.cost_on_data(jaxpr) > MUCH_WORK_ON_DATA
+    ):
         return density
     from flowlib.models.interface import Guarded
 

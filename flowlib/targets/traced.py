@@ -25,6 +25,9 @@ from flowlib.runtime import operations, precision
 from flowlib.runtime.arrays import AnyArray
 from flowlib.targets.density import Arguments, Density, from_leaves
 
+NUMBERS_32 = frozenset({"float32", "int32", "uint32", "complex64"})
+NUMBERS_64 = frozenset({"float64", "int64", "uint64", "complex128"})
+
 
 @dataclasses.dataclass(frozen=True)
 class Code:
@@ -119,11 +122,11 @@ def _trace(function: Callable[..., Array], dim: int | None, args: Arguments) -> 
     therefore gets the wrong conversion. The only remedy that leaves JAX as it is, is to clear its
     caches. `tests/runtime/test_precision.py` shows when JAX no longer needs it.
     """
-    other_float = np.float32 if precision.is_float64() else np.float64
+    of_other_precision = NUMBERS_32 if precision.is_float64() else NUMBERS_64
     # A wrong conversion shows as a constant of the other precision, or as a clash of types.
     with contextlib.suppress(TypeError, ValueError):
         closed = _copying_constants(_to_jaxpr(function, dim, args))
-        if not any(array.dtype == other_float for array in _numpy_constants(closed)):
+        if not any(array.dtype.name in of_other_precision for array in _numpy_constants(closed)):
             return _lifting_constants(closed)
     jax.clear_caches()
     gc.collect()
@@ -131,6 +134,9 @@ def _trace(function: Callable[..., Array], dim: int | None, args: Arguments) -> 
 
 
 def _to_jaxpr(function: Callable[..., Array], dim: int | None, args: Arguments) -> ClosedJaxpr:
+    if isinstance(function, jax.stages.Wrapped):  # by `jax.jit`, which may hold an older trace
+        function = getattr(function, "__wrapped__", function)
+
     def call(args: Arguments, x: Array) -> Array:
         output = function(x, *from_leaves(args))
         if not isinstance(output, Array | np.ndarray | numbers.Number):
@@ -160,17 +166,18 @@ def _identified(jaxpr: ClosedJaxpr) -> Code:
     def text_of(function: Callable[..., object]) -> str:
         return jax.jit(function, keep_unused=True).lower(*map(_like, jaxpr.in_avals)).as_text()
 
-    is_known = True
-    try:
-        # The gradient shows a custom derivative, which the value does not.
-        is_density = jaxpr.out_avals[0].shape == ()
-        text = text_of(jax.value_and_grad(value, argnums=-1) if is_density else value)
-    except Exception:
-        text, is_known = text_of(value), False
-    is_known = is_known and "callback" not in text
-    return Code(
-        jaxpr, hashlib.sha256(text.encode()).hexdigest(), "" if is_known else secrets.token_hex()
-    )
+    # A density's gradient shows any custom derivative, which its value does not.
+    text = text_of(value)
+    is_complete = jaxpr.out_avals[0].shape != ()
+    for differentiate in (jax.grad, jax.jacfwd):  # a `while_loop` allows only the second
+        if not is_complete:
+            with contextlib.suppress(Exception):
+                text += text_of(differentiate(value, argnums=len(jaxpr.in_avals) - 1))
+                is_complete = True
+
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    is_known = is_complete and "callback" not in text
+    return Code(jaxpr, digest, unique="" if is_known else secrets.token_hex())
 
 
 def _numpy_constants(closed: Jaxpr | ClosedJaxpr) -> Iterator[np.ndarray]:

@@ -55,6 +55,12 @@ for used_before in (False, True):
                 found = float(target.log_density([1e8, 0.0]))
             assert found == (-4.0625 if is_float64 else -4), (used_before, index, found)
         assert jax.jit(lambda x: function(x))(np.array([1e8, 0.0])) == -4  # the caller's own code
+milliseconds = np.array([1_700_000_000_000])
+timed = jax.jit(lambda x: jnp.sum(x[0] * milliseconds) / 1e12)
+timed(np.ones(1))
+target = flowlib.Target(timed, 1)
+with jax.enable_x64(True):
+    assert np.isclose(target.log_density([1.0]), 1.7)
 assert before is None or before == handlers
 """
 

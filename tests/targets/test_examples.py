@@ -83,6 +83,13 @@ def test_a_target_keeps_the_data_that_it_was_made_with(key):
         assert target.sample(key, 4000).mean() == pytest.approx(centre, abs=0.06)
 
 
+def test_a_target_made_again_from_a_jitted_function_sees_its_new_data():
+    centre = [0.0]
+    log_density = jax.jit(lambda x: -((x - centre[0]) ** 2).sum())
+    for centre[0] in (0.0, 5.0):
+        assert flowlib.Target(log_density, 1).log_density([0.0]) == -(centre[0] ** 2)
+
+
 def test_exact_draws_take_a_key_of_any_generator():
     draws = targets.funnel(2).sample(jax.random.key(0, impl="rbg"), 4000)
     assert draws[:, 0].std() == pytest.approx(3, abs=0.12)
@@ -133,3 +140,41 @@ def test_a_plain_target_with_a_loop_has_a_gradient_and_a_limit():
     target = flowlib.Target(log_density, 1)
     assert jax.grad(target.log_density)(np.array([3.5])) == -1
     assert np.isnan(target.log_density([1e30]))
+    assert jax.tree.structure(target) == jax.tree.structure(flowlib.Target(log_density, 1))
+
+
+def test_a_loop_in_a_custom_derivative_has_a_limit_too():
+    @jax.custom_vjp
+    def total(x):
+        return x.sum()
+
+    def backward(x, slope):
+        return (jax.lax.while_loop(lambda y: y[0] > 1, lambda y: y - 1, x),)
+
+    total.defvjp(lambda x: (x.sum(), x), backward)
+    assert np.isnan(jax.grad(flowlib.Target(total, 1).log_density)(np.array([1e30])))
+
+
+def test_a_large_fixed_covariance_is_factorised_outside_a_samplers_loop():
+    def log_density(x, covariance):
+        return jax.scipy.stats.multivariate_normal.logpdf(x, np.zeros(100), covariance)
+
+    def in_a_loop(density):
+        each = density.for_a_loop(100)
+        return jax.lax.map(jax.grad(each), np.ones((3, 100)))
+
+    density = flowlib.Target(log_density, 100, (2 * np.eye(100),)).density
+    (loop,) = (e for e in jax.make_jaxpr(in_a_loop)(density).eqns if e.primitive.name == "scan")
+    assert "cholesky" not in str(loop.params["jaxpr"])
+    np.testing.assert_allclose(in_a_loop(density), -0.5, rtol=1e-5)
+
+
+def test_making_an_ordinary_target_leaves_jaxs_caches_alone(monkeypatch):
+    centre, rows = np.arange(3.0), np.array([2, 0])
+
+    def log_density(x):
+        quadratic = jax.scipy.stats.multivariate_normal.logpdf(x, centre, np.eye(3))
+        return quadratic + x[rows].sum() + x[0] * x[1:].sum() + x.at[1].set(0)[::2].prod()
+
+    monkeypatch.delattr(jax, "clear_caches")
+    assert flowlib.Target(log_density, 3).log_density(centre) == pytest.approx(-0.756816)
