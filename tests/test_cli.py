@@ -82,6 +82,7 @@ def test_copy_onto_a_file_is_a_one_line_error(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ORDER)
+@pytest.mark.slow
 def test_without_flowlib_a_copied_notebook_says_how_to_install_it(name, tmp_path):
     gallery.copy(tmp_path)
     command = [sys.executable, "-c", WITHOUT_FLOWLIB, name]

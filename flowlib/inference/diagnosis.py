@@ -11,8 +11,10 @@ from scipy.special import ndtri
 
 from flowlib.inference import maxima
 from flowlib.inference.adaptation import Tuned
+from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.exploration import Exploration
 from flowlib.inference.maxima import Maximum
+from flowlib.inference.meter import Meter
 from flowlib.inference.sampling import Drawn
 from flowlib.inference.search import CONFIRMED
 from flowlib.models.targets import posterior_of
@@ -36,8 +38,12 @@ MOST_UNDEFINED = 0.02  # the share of the prior in which the density may be NaN 
 # The share of the flow's proposals at which it may be NaN for any reason. Some have heavy tails,
 # and land where a right model's solver fails.
 MOST_FAILED = 0.05
+# Rounding noise is looked for on the way to the furthest draws, by a step of this many deviations
+# to either side. A smooth density is straight over such a step.
+FURTHEST, ON_THE_WAY, TINY_STEP = 8, (0.8, 0.9, 1.0), 1e-7
+MOST_NOISE, NOISE_SHARE = 1.0, 0.1  # in nats, and as a share of the drop from the other draws
 # The problems that `of_draws` finds. More draws can cure them, so `extend` looks for them again.
-OF_DRAWS = "missed_mode", "lost_mass", "unsettled", "divergences"
+OF_DRAWS = "missed_mode", "lost_mass", "unsettled", "noisy_density", "divergences"
 
 
 class Landmarks(NamedTuple):
@@ -81,6 +87,7 @@ def of_draws(
         *_missed_modes(landmarks, drawn.x, *evidence),
         *_lost_mass(landmarks, *evidence),
         *_unsettled(target, landmarks.particles, drawn.x),
+        *_noisy_density(target, drawn),
         *findings.divergences(drawn.stats, proposed, _remedy_for_divergences(target, drawn)),
     ]
 
@@ -110,6 +117,31 @@ def _budget(stages: Mapping[str, Any]) -> Iterator[Problem]:
     if cut_short := [name for name, record in stages.items() if record.out_of_budget]:
         message = f"max_gradients ran out in these stages: {', '.join(cut_short)}. Raise it."
         yield Problem("out_of_budget", message)
+
+
+def _noisy_density(target: Target, drawn: Drawn) -> Iterator[Problem]:
+    """Whether some draws lie in, or beyond, a region where the density is mostly rounding error."""
+    rows = np.concatenate(drawn.x[:, :: 1 + drawn.x.size // 10**7])
+    median, spread = np.median(rows, axis=0), rows.std(0)
+    distances = np.abs((rows - median) / spread).max(1)
+    furthest = rows[np.argsort(-distances)[:FURTHEST]]
+    points = np.concatenate([median + share * (furthest - median) for share in ON_THE_WAY])
+
+    step = TINY_STEP * spread
+    heights = Evaluator.of(target, Meter()).values(
+        np.vstack([points - step, points, points + step])
+    )
+    below, here, above = np.split(heights, 3)
+    with np.errstate(invalid="ignore"):  # outside a support the heights are −inf
+        noise = np.abs(below - 2 * here + above)
+    drop = np.abs(here - np.median(drawn.stats["lp"]))
+    if np.any(np.isfinite(noise) & (noise > np.maximum(MOST_NOISE, NOISE_SHARE * drop))):
+        message = (
+            "Some draws lie in or beyond a region where the log density is mostly rounding error. "
+            "Look for huge terms that cancel, such as gamma functions of a large concentration, "
+            "and use a prior that keeps away from there."
+        )
+        yield Problem("noisy_density", message)
 
 
 def _undefined(target: Target, prior: tuple[str, float], proposed: np.ndarray) -> Iterator[Problem]:

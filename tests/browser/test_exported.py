@@ -16,6 +16,8 @@ from flowlib.app import cli
 from tests.browser.driving import NOTEBOOK, ROOT, Viewer, visit
 from tests.widgets import cases
 
+pytestmark = pytest.mark.browser
+
 SECOND = """
 import marimo
 app = marimo.App()

@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 from benchmarks.browser import IS_FINISHED, serve
 from tests.browser.driving import Viewer, menu, opacity, run_all, visit
 
+pytestmark = pytest.mark.browser
+
 NOTEBOOK = Path(__file__).with_name("lesson.py")
 
 

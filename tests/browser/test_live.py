@@ -13,6 +13,8 @@ from flowlib import targets
 from tests.browser.driving import NOTEBOOK, ROOT, Viewer, visit
 from tests.widgets import cases
 
+pytestmark = pytest.mark.browser
+
 
 @pytest.fixture(scope="module")
 def address(browser):

@@ -15,6 +15,8 @@ from benchmarks.browser import IS_FINISHED, serve
 from flowlib.export import gallery
 from tests.browser.driving import Viewer, menu, opacity, run_all, visit
 
+pytestmark = pytest.mark.browser
+
 CRESCENT = "/?file=crescent.py&steps=100&family=planar&families=radial"
 MINE = """def my_model(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("my_mean", dist.Normal()), 1), obs=y)

@@ -14,6 +14,8 @@ from benchmarks.browser import serve
 from flowlib.export import gallery
 from tests.browser.driving import menu, opacity, visit
 
+pytestmark = pytest.mark.browser
+
 # An L, in a grid of four by four, which no turn or mirror leaves alone.
 SHAPE = np.array([[0, 0, 0, 0], [0, 1, 0, 0], [0, 1, 1, 0], [0, 0, 0, 0]], float)
 INK = np.kron(SHAPE, np.ones((150, 150)))

@@ -164,6 +164,7 @@ def test_what_cannot_be_identified_or_held_is_computed_afresh(folder):
     assert not entries(folder)
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_results_and_the_compilations(folder):
     script = """
 import jax, numpy as np, numpyro, numpyro.distributions as dist, flowlib

@@ -14,6 +14,7 @@ from tests import examples
 QUIET = {"progress_bar": False}
 
 
+@pytest.mark.slow
 def test_flow_matching_fills_the_hard_board_in_any_units(key):
     shift, scale = np.array([1000.0, 0.0]), np.array([1.0, 0.001])
     draws = shift + scale * np.asarray(targets.checkerboard(None).sample(key, 50_000), float)
@@ -30,6 +31,7 @@ def test_flow_matching_fills_the_hard_board_in_any_units(key):
     assert np.isfinite(flow.forward(1e3 * z)).all()
 
 
+@pytest.mark.slow
 def test_max_likelihood_nears_the_true_density_of_the_board(key):
     board = targets.checkerboard(20.0)
     draws, fresh = np.split(np.asarray(board.sample(key, 40_000)), 2)
@@ -100,6 +102,7 @@ def test_autoflow_learns_a_posterior_in_plates_with_its_constraints(key):
 @pytest.mark.parametrize(
     "build", [lambda key: None, lambda key: flows.continuous(key, 1, hidden=(8,))]
 )
+@pytest.mark.slow
 def test_autoflow_trains_its_default_and_a_continuous_flow(build, key):
     y = np.array([2.0, 3.0, 2.5])
     guide = flowlib.AutoFlow(examples.conjugate, build(key))
@@ -126,6 +129,7 @@ def test_the_default_variational_flow_finds_a_target_in_other_units(key):
     assert fit.losses[-100:].mean() == pytest.approx(0, abs=0.03)
 
 
+@pytest.mark.slow
 def test_max_likelihood_follows_a_funnel_down_its_neck_and_can_be_resumed(key, tmp_path):
     funnel = targets.funnel(4)
     draws, fresh = np.split(np.asarray(funnel.sample(key, 20_000)), 2)

@@ -11,6 +11,8 @@ import flowlib
 from flowlib.flows import Chain
 from flowlib.flows.units import standardise
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("fit", "rows", "wild", "value"),

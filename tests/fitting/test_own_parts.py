@@ -69,6 +69,7 @@ FIELDS = {
 
 
 @pytest.mark.parametrize("kind", FIELDS)
+@pytest.mark.slow
 def test_a_module_learns_the_distribution_and_is_loaded_into_another_of_its_kind(kind, tmp_path):
     start = flows.continuous(KEY, 1, field=FIELDS[kind](0))
     flow = flowlib.fit_flow_matching(KEY, DRAWS, start, **BRIEF).flow
@@ -101,6 +102,7 @@ def one_euler_step(flow, z):
     return np.asarray(flows.Chain(flow.layers[1:]).forward(z + velocity))
 
 
+@pytest.mark.slow
 def test_optimal_pairs_and_reflow_give_the_distribution_in_one_step_and_independent_pairs_do_not():
     plain = flowlib.fit_flow_matching(KEY, DRAWS, **BRIEF).flow
     optimal = flowlib.fit_flow_matching(KEY, DRAWS, coupling="optimal", **BRIEF).flow
@@ -136,6 +138,7 @@ FITS = {
 
 
 @pytest.mark.parametrize("fit", FITS)
+@pytest.mark.slow
 def test_a_callback_sees_the_flow_in_the_datas_units_and_can_stop_the_fit(fit):
     seen = {}
 

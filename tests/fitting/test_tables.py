@@ -26,6 +26,7 @@ FITS = {
 
 
 @pytest.mark.parametrize("fit", FITS)
+@pytest.mark.slow
 def test_a_table_is_read_by_name_also_after_saving(fit, tmp_path):
     flowlib.save(tmp_path / "flow", FITS[fit]())
     flow = flowlib.load(tmp_path / "flow")

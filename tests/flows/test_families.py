@@ -16,7 +16,7 @@ from flowlib import flows
 from tests.families import FAMILIES, shaken
 
 CASES = [
-    (name, dim)
+    pytest.param(name, dim, marks=() if dim == 2 else pytest.mark.slow)
     for name in FAMILIES
     for dim in (1, 2, 5, 50)
     if dim > 1 or not name.endswith("coupling")
@@ -69,6 +69,7 @@ def test_every_family_is_a_bijection_with_the_log_det_of_its_jacobian(
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_density_integrates_to_one_and_serves_in_a_plate(name, key):
     flow = shaken(FAMILIES[name](key, 2), 1, 0.4)
 
@@ -170,6 +171,7 @@ def test_methods_of_flows_and_targets_can_be_jitted_as_they_are():
     ("name", "dim"),
     [(n, dim) for n in FAMILIES for dim in (1, 2, 3, 6) if dim > 1 or not n.endswith("coupling")],
 )
+@pytest.mark.slow
 def test_every_method_works_when_called_from_plain_python(name, dim, key, x64):
     """Outside `jit` flowlib compiles a method in its own way, which the tests above do not meet."""
     flow = shaken(FAMILIES[name](key, dim), 0, 0.3)
@@ -202,6 +204,7 @@ def test_a_continuous_flow_is_inverted_in_three_dimensions_in_float32(key):
 
 
 @pytest.mark.parametrize("dim", [1, 2])
+@pytest.mark.slow
 def test_a_continuous_flow_in_the_plane_has_the_derivatives_that_differences_give(key, x64, dim):
     flow = jax.tree.map(lambda leaf: np.asarray(leaf, float), flows.continuous(key, dim))
 

@@ -10,6 +10,8 @@ import flowlib
 from benchmarks import cases, hard, suites
 from tests import examples
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"progress_bar": False}
 Y = np.array([0.3, 1.2, -0.4, 2.0])
 

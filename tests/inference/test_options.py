@@ -12,10 +12,13 @@ import pytest
 from pytest import approx
 
 import flowlib
+from flowlib.inference import journal
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.meter import Meter
-from flowlib.storage import checkpoints, identity
+from flowlib.storage import identity
 from tests.running import KEY, codes, infer
+
+pytestmark = pytest.mark.slow
 
 Y = np.random.default_rng(0).normal(4, 1, 40)
 
@@ -47,8 +50,8 @@ def test_a_killed_run_resumes_with_the_same_draws(share, unbroken, tmp_path, mon
         spend(meter, gradients)
         steps.append(gradients)
 
-    monkeypatch.setattr(checkpoints, "LEAST_INTERVAL", 0)
-    monkeypatch.setattr(checkpoints, "RUN_PER_WRITE", 0)
+    monkeypatch.setattr(journal, "LEAST_INTERVAL", 0)
+    monkeypatch.setattr(journal, "RUN_PER_WRITE", 0)
     monkeypatch.setattr(Meter, "spend", die)
     with pytest.raises(KeyboardInterrupt):
         infer(roots, Y, checkpoint=tmp_path / "run")
@@ -99,7 +102,7 @@ def test_the_checkpoint_of_another_prior_is_refused(as_function, tmp_path):
 def test_another_process_resumes_a_model_with_labels_and_a_solver(tmp_path):
     script = """
 import sys, diffrax, jax, numpy as np, numpyro, numpyro.distributions as dist, flowlib
-from flowlib.targets import signature
+from flowlib.inference import journal
 def model():
     term = diffrax.ODETerm(lambda t, n, rate: -rate * n)
     rate = numpyro.sample("rate", dist.LogNormal())
@@ -108,7 +111,7 @@ def model():
         on = numpyro.sample("on", dist.Bernoulli(0.5))
         numpyro.sample("y", dist.Normal(on * size, 0.1), obs=np.array([0.0, 0.4]))
 for _ in range(2):
-    print(signature.of_question(flowlib.Target.from_numpyro(model)))
+    print(journal.question(flowlib.Target.from_numpyro(model)))
 """
     digests = [
         subprocess.check_output(

@@ -11,6 +11,8 @@ from scipy import stats
 
 from tests.running import codes, infer
 
+pytestmark = pytest.mark.slow
+
 CENTRES = np.array([-15.0, -9, -3, 3, 9, 15])
 CLUSTERS = np.random.default_rng(0).normal(CENTRES[:, None], 0.5, (6, 10))
 

@@ -13,6 +13,8 @@ from scipy import stats
 import flowlib
 from tests.running import codes, grid_mean, infer
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_mode_with_a_flat_top():
     def log_density(x):
@@ -49,7 +51,8 @@ def test_a_narrow_mode_beside_a_centred_hierarchy():
 def test_a_run_that_rounding_error_misleads_says_so(seed):
     """Near a concentration of e³⁵, the gamma functions cancel into noise that can trap a chain.
 
-    Whether one is trapped depends on the key and on how the machine rounds.
+    Beyond that they cancel exactly, which makes a false mode. Whether a chain gets there depends on
+    the key and on how the machine rounds.
     """
     rng = np.random.default_rng(1)
     y = rng.binomial(40, rng.beta(6, 9, 12))

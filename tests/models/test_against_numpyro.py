@@ -9,6 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpyro import handlers, plate, sample
@@ -20,6 +21,8 @@ import flowlib
 from flowlib.inference import coordinates
 from flowlib.models import prediction
 from flowlib.models.targets import in_charts
+
+pytestmark = pytest.mark.slow
 
 PRIORS = {
     "normal": lambda parent: dist.Normal(parent, jnp.exp(parent / 4)),

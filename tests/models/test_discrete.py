@@ -18,6 +18,8 @@ import flowlib
 from flowlib.models import labels
 from tests.running import KEY, codes, infer
 
+pytestmark = pytest.mark.slow
+
 STICKY = jnp.array([[0.8, 0.2], [0.3, 0.7]])
 Y = np.array([0.1, 1.3, 0.4, 0.9, -0.2])
 

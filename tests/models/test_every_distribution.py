@@ -15,6 +15,8 @@ from scipy import stats
 import flowlib
 from tests.running import KEY
 
+pytestmark = pytest.mark.slow
+
 PAIR, MATRIX = jnp.array([0.4, 0.6]), jnp.array([[1.0, 0.3], [0.3, 1.0]])
 CHOICE = dist.Categorical(PAIR)
 

@@ -17,6 +17,8 @@ from tests import examples
 from tests.families import shaken
 from tests.running import KEY
 
+pytestmark = pytest.mark.slow
+
 
 def untrained(model, flow=None, *args):
     guide = flowlib.AutoFlow(model, flow)

@@ -14,6 +14,8 @@ from flowlib.inference.preparation import prepare
 from flowlib.models.charts import Conditional
 from tests.running import KEY, codes, infer
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(-1, 1, 6)
 
 

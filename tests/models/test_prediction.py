@@ -14,6 +14,8 @@ from pytest import approx
 import flowlib
 from tests.running import KEY, infer, mean
 
+pytestmark = pytest.mark.slow
+
 
 def fitted(model, *args, **kwargs):
     target = flowlib.Target.from_numpyro(model, args, kwargs)

@@ -20,6 +20,8 @@ from scipy import special, stats
 import flowlib
 from tests.running import KEY, codes, grid_mean, infer, mean
 
+pytestmark = pytest.mark.slow
+
 TIMES = np.linspace(0, 5, 12)
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from flowlib import flows
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "steps": 1000, "particles": 32, "rate": 0.01, "family": "planar", "depth": 32, "seed": 1,
     "families": ["planar", "radial"], "seeds": 5,

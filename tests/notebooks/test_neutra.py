@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 from numpyro.infer.util import log_density
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def default(run_notebook):

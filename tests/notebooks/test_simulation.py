@@ -5,6 +5,8 @@ import pytest
 
 from flowlib.simulation import tasks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def default(run_notebook):

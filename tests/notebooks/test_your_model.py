@@ -8,6 +8,8 @@ from scipy import stats
 import flowlib
 from flowlib.targets.models import EXAMPLES
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_readers_own_model_is_sampled_and_its_names_stay_text(run_notebook):
     name = "<img src=x>$"

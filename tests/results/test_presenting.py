@@ -46,6 +46,7 @@ def labels_of(figure):
     return [axes.get_xlabel() for axes in figure.axes if axes.get_xlabel()]
 
 
+@pytest.mark.slow
 def test_the_table_has_every_entry_with_its_quantiles(result):
     table = result.table()
     assert len(table) == 4 + 4 + 2 + 12 + 1

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import json, sys
 import jax
@@ -16,6 +18,7 @@ if len(sys.argv) > 1:
 import numpy as np
 import flowlib
 from flowlib import flows
+from flowlib.runtime import devices
 
 key, quiet = jax.random.key(0), {"progress_bar": False}
 target = flowlib.targets.gaussian_mixture([[-6.0], [6.0]], [1.0, 0.5], [1, 3])

@@ -25,6 +25,7 @@ def check(flow):
     return flowlib.calibrate(KEY, flow, *simulations(300, 1), num_samples=30)
 
 
+@pytest.mark.slow
 def test_a_right_posterior_passes(normal):
     report = check(normal)
     assert report.ranks.shape == (300, 2)

@@ -7,6 +7,8 @@ from flax import linen, nnx
 import flowlib
 from flowlib.simulation.embedding import Embedding
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(2)
 calls = []
 

@@ -9,6 +9,8 @@ import flowlib
 from flowlib.simulation import tasks
 from flowlib.storage.checkpoints import Checkpoint
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(2)
 X = np.array([-0.3, 0.2])
 
@@ -110,10 +112,12 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(
 ):
     unbroken, write, kills = overfit(), Checkpoint.write, []
 
-    def write_and_die(checkpoint, run):
-        write(checkpoint, run)
-        kills.append(len(run.losses))
-        raise KeyboardInterrupt
+    def write_and_die(checkpoint, leaves):
+        write(checkpoint, leaves)
+        if leaves:  # the first write only tries the path
+            *_, losses, _, _ = leaves
+            kills.append(len(losses))
+            raise KeyboardInterrupt
 
     monkeypatch.setattr(Checkpoint, "write", write_and_die)
     for _ in range(len(unbroken.validation_losses)):

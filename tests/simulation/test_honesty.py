@@ -6,6 +6,8 @@ from scipy import special, stats
 import flowlib
 from flowlib.simulation import tasks, training
 
+pytestmark = pytest.mark.slow
+
 KEYS, QUIET = jax.random.split(jax.random.key(0), 4), {"progress_bar": False}
 
 

@@ -15,6 +15,8 @@ import flowlib
 from flowlib import flows
 from flowlib.simulation import UnfamiliarObservation, tasks
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(2)
 X = np.array([[-0.3, 0.2], [0.0, -0.5], [0.1, 0.1]])
 

@@ -8,6 +8,8 @@ import flowlib
 from flowlib.simulation import diagnosis, study, truncation
 from flowlib.simulation.runs import RoundPosterior
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 PRIOR, OBSERVED = dist.Uniform(np.full(2, -10.0), 10.0), np.array([3.0, -4.0])
 
@@ -36,8 +38,9 @@ def unbroken():
     return run(simulator := Simulator()), simulator
 
 
-def test_the_posterior_is_the_exact_one(unbroken):
-    fit, _ = unbroken
+def test_the_posterior_is_the_exact_one():
+    """From a few hundred runs it is widened by about a quarter, and so this takes more."""
+    fit = run(Simulator(), num_simulations=1500, num_rounds=3)
     draws = np.asarray(fit.flow.sample(KEY, 1000))
     np.testing.assert_allclose(draws.mean(0), OBSERVED, atol=0.12)
     np.testing.assert_allclose(draws.std(0), 0.3, rtol=0.25)

@@ -58,6 +58,7 @@ def test_a_saved_conditional_flow_gives_the_numbers_that_it_gave_when_written(ke
     np.testing.assert_allclose(found, EXPECTED["conditional"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_training_checkpoint_of_format_1_is_resumed(key, tmp_path):
     rng = np.random.default_rng(0)
     theta = rng.uniform(-1, 1, (200, 2))

@@ -63,6 +63,7 @@ def test_it_needs_none_of_the_samplers_classes(monkeypatch):
 
 
 @pytest.mark.parametrize("name", recipes.RESULTS)
+@pytest.mark.slow
 def test_a_result_goes_on_sampling_its_posterior_and_predicts(name):
     result = flowlib.load(SAVED / f"{name}.result", target=recipes.target_of(name))
     longer = result.extend(KEY, 2000, **QUIET)
@@ -93,6 +94,7 @@ def test_a_conditional_flow_and_its_training_checkpoint(tmp_path):
         assert flow.log_prob([0.1, 0.3], [0.2, 0.4]) == approx(EXPECTED["conditional"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_simulations_in_a_checkpoint_are_read_and_resumed(tmp_path):
     path, runs = shutil.copy(SAVED / "simulations.checkpoint", tmp_path), []
     assert flowlib.load(path).theta.tolist() == EXPECTED["simulations"]

@@ -34,6 +34,7 @@ def kept(request, tmp_path_factory):
     return result, path
 
 
+@pytest.mark.slow
 def test_a_result_is_whole_in_a_new_process_with_no_model(kept):
     result, path = kept
     script = "import sys, flowlib; print(flowlib.load(sys.argv[1]))"
@@ -90,6 +91,7 @@ def test_a_file_names_no_class_but_those_of_flows(kept):
     assert all(Part.kinds[kind].__module__.startswith("flowlib.flows.") for kind in kinds)
 
 
+@pytest.mark.slow
 def test_a_result_of_format_2_opens_and_goes_on():
     path = Path(__file__).parent.parent / "saved" / "result.safetensors"
     result = flowlib.load(path, target=flowlib.Target.from_numpyro(examples.structured))

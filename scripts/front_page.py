@@ -1,0 +1,18 @@
+"""Takes the README's picture of the front page. Run it as `python -m scripts.front_page`."""
+
+from pathlib import Path
+
+from benchmarks.browser import chromium, serve
+
+PICTURE = Path(__file__).parent.parent / "docs" / "notebooks.png"
+
+
+def main() -> None:
+    with serve("flowlib", "run") as address, chromium() as browser:
+        page = browser.new_page(viewport={"width": 1200, "height": 600})
+        page.goto(address)
+        page.screenshot(path=PICTURE, full_page=True)
+
+
+if __name__ == "__main__":
+    main()
