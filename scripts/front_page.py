@@ -11,7 +11,7 @@ def main() -> None:
     with serve("flowlib", "run") as address, chromium() as browser:
         page = browser.new_page(viewport={"width": 1200, "height": 600})
         page.goto(address)
-        page.screenshot(path=PICTURE, full_page=True)
+        page.locator("ol, ul").first.screenshot(path=PICTURE)
 
 
 if __name__ == "__main__":

@@ -173,6 +173,7 @@ def test_the_type_of_a_result_depends_on_dtypes_and_not_on_values():
     assert isinstance(x, jax.Array) and x.dtype == np.float32
 
 
+@pytest.mark.slow
 def test_fits_work_in_64_bit_mode_on_one_pandas_column(x64):
     column = pd.Series(np.random.default_rng(0).normal(1e6, 1e-3, 2000))
     small = {"num_steps": 200, "progress_bar": False}

@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 from flowlib.flows.parts import Part, trainable_mask
 from flowlib.flows.roots import value_and_jacobian
 from flowlib.runtime import batching, checks, precision, tables
-from flowlib.runtime.arrays import AnyArray, Tree
+from flowlib.runtime.arrays import AnyArray, Tree, with_new_views
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -288,6 +288,7 @@ def promote(flow: Tree, point: AnyArray) -> tuple[Tree, Array]:
 
     A compiled loop must give back the dtype that it was given, which mixed precisions would break.
     """
+    flow = with_new_views(flow)
     dtypes = {leaf.dtype for leaf in jax.tree.leaves(flow) if eqx.is_inexact_array(leaf)}
     dtype = jnp.result_type(point, *dtypes)
 

@@ -33,3 +33,13 @@ def times(matrix: AnyArray, vectors: AnyArray) -> jax.Array:
 def select(condition: jax.Array | bool, if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` for two pytrees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def with_new_views(tree: Tree) -> Tree:
+    """The pytree with each NumPy array as a new view of the same memory.
+
+    While a trace holds a NumPy array, JAX reuses that conversion of it, whatever the precision. So
+    if a caller's float32 `jit` captured a flow's or a target's own arrays, a sampler would later
+    get them in float32. JAX goes by an array's identity, so the trace is given views instead.
+    """
+    return jax.tree.map(lambda leaf: leaf.view() if type(leaf) is np.ndarray else leaf, tree)

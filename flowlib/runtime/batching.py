@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from flowlib.runtime import checks, operations, threads
-from flowlib.runtime.arrays import AnyArray
+from flowlib.runtime.arrays import AnyArray, with_new_views
 from flowlib.runtime.compiling import compiled
 
 Rows = TypeVar("Rows")
@@ -43,7 +43,8 @@ def map_points(
     batch_shape = points.shape[:-1]
     num_points = math.prod(batch_shape)
     if is_tracing((shared, points)):
-        found = _traced_block(function, shared, points.reshape(num_points, points.shape[-1]))
+        traced_rows = points.reshape(num_points, points.shape[-1])
+        found = _traced_block(function, with_new_views(shared), traced_rows)
         return jax.tree.map(lambda array: array.reshape(batch_shape + array.shape[1:]), found)
 
     # Slicing and joining are done in NumPy, because JAX would compile a program for each shape.

@@ -84,7 +84,8 @@ def cost(log_density: Callable[[Array], Array], dim: int) -> float:
     Budgets are set by this and not by a clock, so that results repeat. Work on the data alone is
     left out, since it is not done again for each point.
     """
-    traced = jax.make_jaxpr(lambda x: log_density(x))(jax.ShapeDtypeStruct((dim,), float))
+    point = jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float))
+    traced = jax.make_jaxpr(lambda x: log_density(x))(point)
     return LEAST_COST + _multiplications(_depending_on_point(traced))
 
 

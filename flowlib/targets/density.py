@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from flowlib.runtime import batching, checks
-from flowlib.runtime.arrays import AnyArray
+from flowlib.runtime.arrays import AnyArray, with_new_views
 
 Arguments = tuple[object, ...]
 """What follows the point in a call: pytrees of arrays, in which anything else is `Static`."""
@@ -102,6 +102,7 @@ def from_leaves(args: Arguments) -> Arguments:
             return node.value
         return node if isinstance(node, Density) else jnp.asarray(node)
 
+    args = with_new_views(args)
     return jax.tree.map(as_given, args, is_leaf=lambda node: isinstance(node, Static | Density))
 
 

@@ -22,7 +22,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
 from flowlib.runtime import operations, precision
-from flowlib.runtime.arrays import AnyArray
+from flowlib.runtime.arrays import AnyArray, with_new_views
 from flowlib.targets.density import Arguments, Density, from_leaves
 
 NUMBERS_32 = frozenset({"float32", "int32", "uint32", "complex64"})
@@ -90,7 +90,7 @@ class Traced(Density):
 
     def __call__(self, x: Array) -> Array:
         trace = self.trace
-        given = [*trace.constants, *jax.tree.leaves(self.args), x]
+        given = with_new_views([*trace.constants, *jax.tree.leaves(self.args), x])
         with jax.enable_x64(trace is self.float64):
             expected = trace.code.jaxpr.in_avals
             inputs = [jnp.asarray(a, like.dtype) for a, like in zip(given, expected, strict=True)]

@@ -142,6 +142,7 @@ def test_max_likelihood_follows_a_funnel_down_its_neck_and_can_be_resumed(key, t
         assert abs(truth - np.mean(flow.log_prob(fresh))) < 0.06
 
 
+@pytest.mark.slow
 def test_max_likelihood_keeps_a_flow_s_bounds_where_they_were(key):
     draws = np.random.default_rng(0).uniform(100, 110, 4000)
     start = flows.Chain([flows.spline(key, 1, num_layers=1), flows.Bounds(100, 110, 1.0)])

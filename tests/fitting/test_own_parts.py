@@ -86,6 +86,7 @@ def test_a_module_learns_the_distribution_and_is_loaded_into_another_of_its_kind
         assert loaded.layers[0].field.module.gain == 2
 
 
+@pytest.mark.slow
 def test_a_part_that_holds_a_function_and_a_bound_linen_module_are_fields_as_they_are():
     t, x, times = jnp.array(0.5), jnp.ones(1), np.linspace(0, 1, 5)
     part, bound = FIELDS["a part"](0), WithLinen().bind(WithLinen().init(KEY, t, x))
@@ -119,6 +120,7 @@ def test_in_one_dimension_optimal_pairs_are_in_the_same_order():
     assert stats.spearmanr(draws, noise).statistic == approx(1)
 
 
+@pytest.mark.slow
 def test_an_earlier_fit_goes_on_in_its_own_units():
     first = flowlib.fit_flow_matching(KEY, DRAWS, **BRIEF)
     options = {"num_steps": 100, "learning_rate": 1e-4, "progress_bar": False}

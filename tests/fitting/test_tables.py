@@ -38,6 +38,7 @@ def test_a_table_is_read_by_name_also_after_saving(fit, tmp_path):
         flow.inverse(TABLE.rename(columns={"radius": "size"}))
 
 
+@pytest.mark.slow
 def test_fitting_again_and_a_posteriors_own_density_go_by_name_too():
     flow = FITS["likelihood"]()
     fits = [flowlib.fit_max_likelihood(KEY, own, flow, **BRIEF) for own in (TABLE, SWAPPED)]

@@ -93,6 +93,7 @@ def test_density_integrates_to_one_and_serves_in_a_plate(name, key):
 
 
 @pytest.mark.parametrize("name", ["spline", "mixture"])
+@pytest.mark.slow
 def test_draws_map_back_to_a_standard_normal(name, key, x64):
     flow = shaken(FAMILIES[name](key, 2), 2)
     x, log_prob = flow.sample_and_log_prob(key, 2048)
@@ -103,6 +104,7 @@ def test_draws_map_back_to_a_standard_normal(name, key, x64):
 
 
 @pytest.mark.parametrize("name", ["spline", "bnaf", "mixture"])
+@pytest.mark.slow
 def test_tails_are_not_cut_off(name, key, x64):
     flow = shaken(FAMILIES[name](key, 2), 3, 0.3)
     z = np.array([[25.0, -3.0], [-9.0, 9.0]])

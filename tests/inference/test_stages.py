@@ -52,6 +52,7 @@ def run():
     return states | {"stages": stages}
 
 
+@pytest.mark.slow
 def test_explore_finds_each_maximum_with_its_mass(run):
     heavy, light = run["found"].maxima
     assert (*heavy.x, *light.x) == approx([5, 5, -6, -6], abs=1e-3)

@@ -158,6 +158,7 @@ def test_bad_input_is_named():
     ],
     ids=["draws", "flow", "target with exact draws", "target with none"],
 )
+@pytest.mark.slow
 def test_a_picture_frames_the_mass_in_its_own_units(draw):
     centre, spread = np.array([1e9, -50.0]), np.array([2, 0.01])
     x = np.random.default_rng(0).normal(centre, spread, (2000, 2))

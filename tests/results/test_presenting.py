@@ -56,6 +56,7 @@ def test_the_table_has_every_entry_with_its_quantiles(result):
     assert table.loc["effect[11]", "r_hat"] == result.r_hat["effect"][11]
 
 
+@pytest.mark.slow
 def test_labels_name_sites_entries_plates_and_both_axes_of_a_matrix(result):
     both = ["intercept", "slope"]
     labels = {"group": list("abcdefghijkl"), "Omega": [both, both], "e": "ε", "L[1,0]": "rho"}
@@ -128,6 +129,7 @@ def test_contours_hold_their_share_of_fresh_draws(points):
     assert fitted[:, 0].min() <= x.min() and x.max() <= fitted[:, 0].max()
 
 
+@pytest.mark.slow
 def test_each_narrow_mode_gets_room_and_height_enough_to_be_seen(aliases):
     axes = aliases.plot("x[0]").axes[0]
     shapes = [patch.get_xy() for patch in axes.patches if np.ndim(patch.get_xy()) == 2]

@@ -6,6 +6,7 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy import stats
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -13,6 +14,7 @@ import flowlib
 from flowlib.runtime import compiling, operations, threads, xla
 
 
+@pytest.mark.slow
 def test_batched_factorisations_on_every_core_do_not_deadlock():
     """XLA splits a batch of them over the same threads that are waiting for it."""
     script = """

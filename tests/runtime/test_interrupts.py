@@ -37,6 +37,7 @@ def sigint():
     ],
 )
 @pytest.mark.usefixtures("sigint")
+@pytest.mark.slow
 def test_ctrl_c_stops_a_call_that_would_run_for_hours_and_its_threads(call, key):
     before = set(threading.enumerate())
     threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()

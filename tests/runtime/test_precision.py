@@ -61,6 +61,16 @@ timed(np.ones(1))
 target = flowlib.Target(timed, 1)
 with jax.enable_x64(True):
     assert np.isclose(target.log_density([1.0]), 1.7)
+
+# The caller's own float32 trace of a target or a flow leaves their float64 data whole.
+shifted = flowlib.Target(lambda x, centre: -((x - centre) ** 2).sum(), 1, (1e8 + 0.25,))
+example = flowlib.targets.gaussian_mixture([[1e8 + 0.25]], 1.0)
+flow = flowlib.flows.Affine([1e8 + 0.25], 1.0)
+for function in (shifted.log_density, example.log_density, flow.log_prob):
+    kept.append(jax.jit(function))
+    kept[-1](np.zeros(1))
+    with jax.enable_x64(True):
+        assert np.diff(function(np.array([[1e8], [1e8 + 0.5]]))) == 0
 assert before is None or before == handlers
 """
 

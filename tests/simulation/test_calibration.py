@@ -34,6 +34,7 @@ def test_a_right_posterior_passes(normal):
 
 
 @pytest.mark.parametrize(("factor", "code"), [(0.6, "overconfident"), (1.6, "underconfident")])
+@pytest.mark.slow
 def test_a_posterior_of_the_wrong_width_is_caught(normal, factor, code):
     report = check(eqx.tree_at(lambda f: f.frame.scale, normal, factor * normal.frame.scale))
     assert code in [problem.code for problem in report.problems]

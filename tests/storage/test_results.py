@@ -46,6 +46,7 @@ def test_a_result_is_whole_in_a_new_process_with_no_model(kept):
     assert list(loaded.to_arviz()["posterior"].data_vars) == ["mu", "side"]
 
 
+@pytest.mark.slow
 def test_with_its_target_it_goes_on_as_if_it_had_never_been_saved(kept):
     result, path = kept
     loaded = flowlib.load(path, target=target())
