@@ -137,7 +137,7 @@ def _to_jaxpr(function: Callable[..., Array], dim: int | None, args: Arguments) 
     if isinstance(function, jax.stages.Wrapped):  # by `jax.jit`, which may hold an older trace
         function = getattr(function, "__wrapped__", function)
 
-    def call(args: Arguments, x: Array) -> Array:
+    def call(args: Arguments, x: Array) -> object:
         output = function(x, *from_leaves(args))
         if not isinstance(output, Array | np.ndarray | numbers.Number):
             raise TypeError(f"It must return an array or a number; got {type(output).__name__}.")
