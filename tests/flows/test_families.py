@@ -171,7 +171,8 @@ def test_methods_of_flows_and_targets_can_be_jitted_as_they_are():
 
 @pytest.mark.parametrize(
     ("name", "dim"),
-    [(n, dim) for n in FAMILIES for dim in (1, 2, 3, 6) if dim > 1 or not n.endswith("coupling")],
+    # Only a continuous flow has other code for the line and the plane.
+    [*((name, 3) for name in FAMILIES), ("continuous", 1), ("continuous", 2), ("spline", 1)],
 )
 @pytest.mark.slow
 def test_every_method_works_when_called_from_plain_python(name, dim, key, x64):

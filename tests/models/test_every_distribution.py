@@ -1,5 +1,9 @@
-"""`predict` beside NumPyro's `Predictive`, for every distribution it has."""
+"""`predict` beside NumPyro's own sampler, for every distribution it has.
 
+Nearly all of the time goes into compiling samplers, so each is compiled as seldom as can be.
+"""
+
+import functools
 import inspect
 
 import jax
@@ -9,7 +13,6 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import scan
-from numpyro.infer import Predictive
 from scipy import stats
 
 import flowlib
@@ -128,12 +131,16 @@ FAMILIES = {
     "ZeroSumNormal": lambda a: (a, (3,)),
 }
 NOT_DRAWN = {"Distribution", "ImproperUniform", "Unit"}
-BEYOND_NUMPYRO = {
-    ("GaussianCopulaBeta", "plate"),  # its sampler needs TensorFlow Probability
-    ("GaussianCopulaBeta", "scan"),
-    ("HurdleNegativeBinomial2", "scan"),
-    ("MatrixNormal", "scan"),
-}
+NEEDS_TFP = "GaussianCopulaBeta"  # to be drawn from
+NOT_IN_A_SCAN = ["HurdleNegativeBinomial2", "MatrixNormal"]  # NumPyro cannot stack their steps
+# A plate expands every distribution alike. So it is tried with each kind of event and of wrapper.
+IN_A_PLATE = [
+    "CategoricalLogits", "Delta", "Dirichlet", "ExpandedDistribution", "GaussianRandomWalk",
+    "Independent", "LKJCholesky", "LeftCensoredDistribution", "MaskedDistribution",
+    "MixtureSameFamily", "Normal", "TransformedDistribution", "TwoSidedTruncatedDistribution",
+    "ZeroInflatedPoisson", *NOT_IN_A_SCAN,
+]  # fmt: skip
+IN_A_SCAN = [name for name in FAMILIES if name not in [NEEDS_TFP, *NOT_IN_A_SCAN]]
 ROWS = 3
 FALSE_ALARMS = 1e-6  # for each comparison, of which there are a few thousand
 
@@ -180,19 +187,40 @@ def assert_alike(ours, theirs):
     assert np.abs(first - second).max() < stats.norm.isf(FALSE_ALARMS) * np.sqrt(2 / len(ours))
 
 
-@pytest.mark.parametrize("where", ["plate", "scan"])
-@pytest.mark.parametrize("name", FAMILIES)
-def test_replicates_follow_numpyros(name, where, result):
-    levels = {"level": result.samples["level"].ravel()}
-    try:
-        theirs = np.asarray(Predictive(model, levels)(jax.random.key(1), name, where)["y"])
-    except Exception:  # where NumPyro cannot draw, flowlib must say so
-        assert (name, where) in BEYOND_NUMPYRO
-        with pytest.raises(flowlib.ModelError):
-            result.predict(KEY, (name, where))
-        return
+@functools.partial(
+    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
+)
+def draw_each(name, levels):
+    """NumPyro's draw of the family at each level, with no model or handler in between."""
+    keys = jax.random.split(jax.random.key(1), levels.size)
+    draws = jax.lax.map(lambda pair: family(name, pair[1]).sample(pair[0]), (keys, levels.ravel()))
+    return draws.reshape(levels.shape + draws.shape[1:])
+
+
+def assert_replicates_follow(result, name, where, offsets):
+    theirs = np.asarray(draw_each(name, result.samples["level"].reshape(-1, 1) + offsets))
     ours = result.predict(KEY, (name, where, theirs[0]))["y"]
-    assert ours.shape[:3] == (4, 1000, ROWS) and ours.size == theirs.size
+    assert ours.shape == (4, 1000, *theirs.shape[1:])
     assert_alike(ours, theirs)
-    if where == "scan":  # and with no data, which NumPyro itself then draws
-        assert_alike(flowlib.prior_predictive(KEY, model, (name, where), None, 4000)["y"], theirs)
+    return theirs
+
+
+@pytest.mark.parametrize("name", IN_A_PLATE)
+def test_replicates_in_a_plate_follow_numpyros(name, result):
+    assert_replicates_follow(result, name, "plate", np.zeros(ROWS))
+
+
+@pytest.mark.parametrize("name", IN_A_SCAN)
+def test_replicates_in_a_scan_follow_numpyros(name, result):
+    theirs = assert_replicates_follow(result, name, "scan", np.arange(ROWS) / 2)
+    # And with no data, which NumPyro itself then draws.
+    assert_alike(flowlib.prior_predictive(KEY, model, (name, "scan"), None, 4000)["y"], theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [(NEEDS_TFP, "plate"), (NEEDS_TFP, "scan"), *((name, "scan") for name in NOT_IN_A_SCAN)],
+)
+def test_where_numpyro_cannot_draw_flowlib_says_so(name, where, result):
+    with pytest.raises(flowlib.ModelError):
+        result.predict(KEY, (name, where))
