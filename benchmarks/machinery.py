@@ -21,7 +21,7 @@ import numpyro.distributions as dist
 import flowlib
 from benchmarks import stored
 from flowlib import flows, targets
-from flowlib.models import sequential
+from flowlib.models import row_loop
 from flowlib.runtime import batching, compiling, xla
 from flowlib.sampling import hamiltonian, splitmix, trees
 from flowlib.sampling.tuning import Tuning
@@ -103,7 +103,7 @@ def vectorised() -> None:
     def block(function, shared, rows, count):
         return batching.vmap(functools.partial(function, shared), rows)
 
-    sequential._compiled_block = compiling.compiled(block, num_static=1)
+    row_loop._compiled_block = compiling.compiled(block, num_static=1)
 
 
 def every_program_kept() -> None:

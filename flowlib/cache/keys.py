@@ -168,7 +168,7 @@ def _target_parts(target: Target) -> list[object]:
     if posterior is None:
         return [*common, target.density, target.sampler]
     model = posterior.model
-    return [*common, repr(model.layout), model.reference, posterior.programs, posterior.charts]
+    return [*common, repr(model.layout), model.reference, posterior.programs, posterior.reparams]
 
 
 def _prior_parts(prior: Distribution) -> list[object]:

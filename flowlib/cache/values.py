@@ -54,7 +54,7 @@ def decode(node: object, target: Target | None) -> Any:
         case {"result": (tree, coordinates)}:
             if target is None:
                 raise ValueError("the entry holds a result, and there is no target for it")
-            return stored.from_tree(tree).holding(target.in_coordinates(coordinates))
+            return stored.from_tree(tree).with_unchecked_target(target.in_coordinates(coordinates))
         case {"dict": items}:
             return dict(decode(items, target))
         case {"record": [module, name, fields]}:

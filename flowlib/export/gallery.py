@@ -47,7 +47,8 @@ def notebooks() -> list[Path]:
 def copy(folder: Path) -> tuple[list[Path], list[Path]]:
     """Copy the notebooks into a folder. Returns the files written, and those already there."""
     folder.mkdir(parents=True, exist_ok=True)
-    written, kept = [], []
+    written = []
+    kept = []
     for notebook in notebooks():
         destination = folder / notebook.name
         source = notebook.read_bytes()

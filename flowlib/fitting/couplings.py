@@ -67,7 +67,7 @@ def check_noise(noise: ArrayLike, draws: np.ndarray) -> np.ndarray:
         column = int(is_off.argmax())
         raise ValueError(
             f"noise must be draws of a standard normal, but its column {column} has the mean "
-            f"{mean[column]:.3g} and the deviation {deviation[column]:.3g}. For reflow, draw z "
+            f"{mean[column]:.3g} and the sd {deviation[column]:.3g}. For reflow, draw z "
             "from one, and pass samples=flow.forward(z), noise=z."
         )
     return points

@@ -11,7 +11,7 @@ the progress bar. So a new way to fit a flow is one new file, such as this one:
 
     from flowlib.fitting import loop
     from flowlib.flows.base import normal_log_prob
-    from flowlib.runtime import checks
+    from flowlib.runtime import batching, checks
     from flowlib.targets.base import pulled_back
 
     @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ the progress bar. So a new way to fit a flow is one new file, such as this one:
 
         def __call__(self, flow, density, key):
             z = jax.random.normal(key, (self.num_particles, flow.dim))
-            log_pullback = jax.vmap(lambda z: pulled_back(z, density, flow))(z)
+            log_pullback = batching.vmap(lambda z: pulled_back(z, density, flow), z)
             log_weights = log_pullback - normal_log_prob(z)
             return jnp.log(self.num_particles) - jax.nn.logsumexp(log_weights)
 

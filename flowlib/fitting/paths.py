@@ -138,7 +138,7 @@ class ProbabilityPath(Part):
         row_errors: Callable[..., Array] = jax.vmap(row_error)
         return row_errors(contexts, times, draws, noise).mean()
 
-    def warp(self, u: Times) -> Times:
+    def time_at(self, u: Times) -> Times:
         """The time at which a share u of an ODE solver's steps are done.
 
         The steps get shorter toward the end, where the fine detail forms.

@@ -6,7 +6,7 @@ every fit of the same architecture.
 The arguments here have NumPyro's names: its x is a flow's z, and its y is a flow's x.
 """
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax.numpy as jnp
 from jax import Array
@@ -68,7 +68,7 @@ class FlowDistribution(TransformedDistribution):
         base = Normal(jnp.zeros(flow.dim), 1.0).to_event(1)
         super().__init__(base, FlowTransform(flow))
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+    def log_prob(self, value: ArrayLike, intermediates: list[list[Array]] | None = None) -> Array:
         if intermediates is not None:
             return super().log_prob(value, intermediates)
 

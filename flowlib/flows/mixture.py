@@ -141,7 +141,7 @@ class Mixture(Flow):
         """Each component's spline for one coordinate, at one value each, and its log slope."""
 
         def apply(component: Triangular, value: Array) -> tuple[Array, Array]:
-            return component.shape(value, inverse=inverse, at=index[None])
+            return component.apply_splines(value, inverse=inverse, at=index[None])
 
         images, log_slopes = jax.vmap(apply)(self.components, values[:, None])
         return images[:, 0], log_slopes[:, 0]

@@ -2,7 +2,7 @@
 
 Equinox, Flax Linen and Flax NNX each hold a network's weights in a different way. `split` takes a
 module of any of the three apart, into plain arrays and a `Code`. Training and saving see only the
-arrays, and `Code.holding` puts the module together again.
+arrays, and `Code.with_weights` puts the module together again.
 """
 
 import dataclasses
@@ -47,7 +47,7 @@ class Code:
     def __hash__(self) -> int:
         return hash(self.structure)  # a module that holds a list has no hash
 
-    def holding(self, weights: Weights, constants: Constants = ()) -> Module:
+    def with_weights(self, weights: Weights, constants: Constants = ()) -> Module:
         """The module again, with these arrays."""
         arrays = jax.tree.leaves((weights, constants))
         nested_weights, nested_constants = self.structure.unflatten(arrays)
@@ -133,8 +133,8 @@ def _split_nnx(argument: str, module: object) -> _Pieces:
 
     if not isinstance(module, nnx.Module):
         raise UnsuitableModule(
-            f"{argument} must be an instance of a Flax module, Linen or NNX, or for a field of "
-            f"an Equinox module; got a {type(module).__name__}."
+            f"{argument} must be an instance of a Flax module, Linen or NNX; got a "
+            f"{type(module).__name__}. A velocity field may also be an Equinox module."
         )
     skeleton, weights, *others = nnx.split(module, nnx.Param, ...)
     return _Pieces(skeleton, weights, has_other_state=bool(jax.tree.leaves(others)))
@@ -192,7 +192,7 @@ class ModuleField(Part):
                 "This flow's field is a module of your own, whose code a file cannot hold. Pass "
                 "that module: flowlib.load(path, field=module)."
             )
-        return self.code.holding(self.weights, self.constants)
+        return self.code.with_weights(self.weights, self.constants)
 
     def __call__(self, t: Array, x: Array) -> Array:
         return self.module(t, x).astype(x.dtype)

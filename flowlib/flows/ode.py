@@ -165,7 +165,7 @@ class ContinuousFlow(Flow):
 
     def forward_point(self, z: Array) -> tuple[Array, Array]:
         if self.dim <= 2:
-            return _solve_in_the_plane(self, z)
+            return _solve_low_dimensional(self, z)
         return _solve(self, z)
 
     def inverse_point(self, x: Array) -> tuple[Array, Array]:
@@ -381,10 +381,10 @@ def _solve(flow: ContinuousFlow, z: Array) -> tuple[Array, Array]:
     return x, log_dets.sum()
 
 
-_solve_in_the_plane = jax.custom_jvp(_solve)
+_solve_low_dimensional = jax.custom_jvp(_solve)
 
 
-@functools.partial(_solve_in_the_plane.defjvp, symbolic_zeros=True)
+@functools.partial(_solve_low_dimensional.defjvp, symbolic_zeros=True)
 def _derivative_by_forward_mode(
     primals: tuple[ContinuousFlow, Array], tangents: tuple[ContinuousFlow, Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:

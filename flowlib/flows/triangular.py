@@ -117,7 +117,7 @@ class Triangular(Flow):
 
     def forward_point(self, z: Values) -> tuple[Values, Values]:
         xp = namespace(self, z)
-        noise, log_slope = self.shape(z, inverse=False)
+        noise, log_slope = self.apply_splines(z, inverse=False)
         u, s = self._solve(noise)
         log_det = xp.sum(log_slope + self.log_scale + s + xp.log(self.spread), axis=-1)
         return self.centre + self.spread * u, log_det
@@ -162,7 +162,7 @@ class Triangular(Flow):
         xp = namespace(self, x)
         location, log_scale = self.conditionals(x)
         noise = (x - location) * xp.exp(-log_scale)
-        z, log_slope = self.shape(noise, inverse=True)
+        z, log_slope = self.apply_splines(noise, inverse=True)
         return z, log_slope - log_scale
 
     def conditionals(self, x: Values) -> tuple[Values, Values]:
@@ -175,7 +175,7 @@ class Triangular(Flow):
         log_scale = self.log_scale + s + namespace(self).log(self.spread)
         return location, log_scale
 
-    def shape(
+    def apply_splines(
         self, values: Values, *, inverse: bool, at: Array | slice = slice(None)
     ) -> tuple[Values, Values]:
         """g or its inverse for the coordinates `at`, with the log of its slope."""

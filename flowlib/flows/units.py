@@ -50,7 +50,7 @@ class Warp(Flow):
         stretched, log_slopes = stretch(z, self.knee)
         return self.centre + self.spread * stretched, self._log_det(log_slopes)
 
-    def inverse_point(self, x: Any) -> tuple[Any, Any]:
+    def inverse_point(self, x: Values) -> tuple[Values, Values]:
         """Besides one point in JAX, this takes any number of rows in NumPy."""
         z = squash((x - self.centre) / self.spread, self.knee)
         _, log_slopes = stretch(z, self.knee)

@@ -11,16 +11,16 @@ from flowlib.inference.climbing import climb
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.maxima import Maximum
 from flowlib.inference.symmetry import log_joint
-from flowlib.models import density, guards, sequential
-from flowlib.models.charts import Chart, Circle, Conditional, Pinned
+from flowlib.models import density, guards, row_loop
 from flowlib.models.guarded import Guarded
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
 from flowlib.models.program import Program, shape_of
-from flowlib.models.targets import in_charts, posterior_of
+from flowlib.models.reparams import Circle, Conditional, Pinned, Reparam
+from flowlib.models.targets import in_reparams, posterior_of
 from flowlib.targets.density import Density, Formula
 
-Charts = dict[str, Chart]
+Reparams = dict[str, Reparam]
 
 MOST_ANGLES = 512  # entries of one site that are tested for being on a circle
 SEAM, NEAR_SEAM = (
@@ -36,23 +36,23 @@ WINDOW_PLACES = 64  # tried for the edge of a circle's window
 WINDOW_CLEARANCE = 8.0  # von Mises concentration, by which an edge is kept away from the draws
 
 
-def hierarchy(model: Model) -> Charts:
-    """Non-centred charts for the latents whose prior's location or scale comes from others."""
+def hierarchy(model: Model) -> Reparams:
+    """Non-centred maps for the latents whose prior's location or scale comes from others."""
     dependent = model.depending_on("parameters", "latent") - set(density.undrawable(model))
     latents = [site for site in model.layout.having("latent") if site.name in dependent]
     if sum(site.size for site in latents) < 2:
         return {}
-    return {site.name: Conditional(*np.zeros((2, *site.free_shape))) for site in latents}
+    return {site.name: Conditional(*np.zeros((2, *site.unconstrained_shape))) for site in latents}
 
 
-def unused_entries(evaluator: Evaluator, x: np.ndarray) -> Charts:
-    """Charts for masked sites with entries that nothing depends on, at any of these points."""
+def unused_entries(evaluator: Evaluator, x: np.ndarray) -> Reparams:
+    """Maps for masked sites with entries that nothing depends on, at any of these points."""
     layout = _posterior(evaluator).layout
     masked = [site for site in layout.having("latent") if site.prior == "masked"]
     if not masked:
         return {}
     slopes = layout.split(evaluator.gradients(x)[1])
-    found: dict[str, Chart] = {}
+    found: dict[str, Reparam] = {}
     for site in masked:
         # The Jacobian of a positive site adds a slope of exactly 1.
         entries = (slopes[site.name] == 0).all(0) | (slopes[site.name] == 1).all(0)
@@ -63,11 +63,11 @@ def unused_entries(evaluator: Evaluator, x: np.ndarray) -> Charts:
     return found
 
 
-def circles(evaluator: Evaluator, x: np.ndarray) -> Charts:
-    """Charts for the sites with entries whose density is periodic, at all of these points."""
-    found: Charts = {}
+def circles(evaluator: Evaluator, x: np.ndarray) -> Reparams:
+    """Maps for the sites with entries whose density is periodic, at all of these points."""
+    found: Reparams = {}
     for site in _posterior(evaluator).layout.having("latent"):
-        if site.name in _posterior(evaluator).charts or site.scan < 0:
+        if site.name in _posterior(evaluator).reparams or site.scan < 0:
             continue
         positions = _posterior(evaluator).layout.positions()[site.name]
         if site.support == "interval" and site.size <= MOST_ANGLES:
@@ -83,28 +83,32 @@ def circles(evaluator: Evaluator, x: np.ndarray) -> Charts:
     return found
 
 
-def with_windows(posterior: Posterior, maxima: list[Maximum]) -> Charts:
-    """The charts with each circle's window on, and its edges where the maxima have least mass."""
-    charts = dict(posterior.charts)
-    for name, chart in charts.items():
-        if not isinstance(chart, Circle):
+def with_windows(posterior: Posterior, maxima: list[Maximum]) -> Reparams:
+    """The maps with each circle's window on, and its edges where the maxima have least mass."""
+    reparams = dict(posterior.reparams)
+    for name, reparam in reparams.items():
+        if not isinstance(reparam, Circle):
             continue
-        places = np.arange(WINDOW_PLACES).reshape(-1, *[1] * chart.low.ndim) / WINDOW_PLACES
-        edges, crowding = chart.low + chart.period * places, 0 * chart.low * places
+        places = np.arange(WINDOW_PLACES).reshape(-1, *[1] * reparam.low.ndim) / WINDOW_PLACES
+        edges, crowding = reparam.low + reparam.period * places, 0 * reparam.low * places
         for maximum in maxima:
             draws = posterior.layout.split(maximum.draws)[name][:, None]
-            nearness = np.exp(WINDOW_CLEARANCE * np.cos(2 * np.pi * (draws - edges) / chart.period))
+            nearness = np.exp(
+                WINDOW_CLEARANCE * np.cos(2 * np.pi * (draws - edges) / reparam.period)
+            )
             crowding += np.exp(maximum.log_mass - maxima[0].log_mass) * nearness.mean(0)
         edge = np.take_along_axis(edges, crowding.argmin(0)[None], axis=0)[0]
-        windowed = np.ones_like(chart.entries)
-        charts[name] = dataclasses.replace(chart, centre=edge + chart.period / 2, windowed=windowed)
-    return charts
+        windowed = np.ones_like(reparam.entries)
+        reparams[name] = dataclasses.replace(
+            reparam, centre=edge + reparam.period / 2, windowed=windowed
+        )
+    return reparams
 
 
 def fit_centring(
     rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray
 ) -> tuple[Evaluator, np.ndarray]:
-    """The evaluator with its `Conditional` charts fitted, and a point near the posterior's bulk.
+    """The evaluator with its `Conditional` maps fitted, and a point near the posterior's bulk.
 
     Each round climbs, and then measures the curvature and the force that the rest of the model
     exerts on each entry. The climb is on the mean over a unit step either way in those entries,
@@ -113,7 +117,9 @@ def fit_centring(
     """
     posterior = _posterior(evaluator)
     positions = posterior.layout.positions()
-    names = [name for name, chart in posterior.charts.items() if isinstance(chart, Conditional)]
+    names = [
+        name for name, reparam in posterior.reparams.items() if isinstance(reparam, Conditional)
+    ]
     is_conditional = np.isin(
         np.arange(len(x)), np.concatenate([positions[n].ravel() for n in names])
     )
@@ -121,15 +127,15 @@ def fit_centring(
     for _ in range(CENTRING_ROUNDS):
         noise = is_conditional * rng.choice([-1.0, 1.0], (1 + (is_conditional.sum() < 64), len(x)))
         x = _climb_smoothed(evaluator, x, np.concatenate([noise, -noise]))
-        before = _posterior(evaluator).charts
-        charts = before | {name: _measured(rng, evaluator, x, name) for name in names}
-        target = in_charts(evaluator.target, charts).with_max_iterations(evaluator.max_turns)
+        before = _posterior(evaluator).reparams
+        reparams = before | {name: _measured(rng, evaluator, x, name) for name in names}
+        target = in_reparams(evaluator.target, reparams).with_max_iterations(evaluator.max_turns)
         refitted = Evaluator.of(target, evaluator.meter, cost=evaluator.cost)
-        # In the new chart, zero is one Newton step on from where each entry was.
+        # In the new reparameterisation, zero is one Newton step on from where each entry was.
         if not np.isfinite(refitted.values(np.where(is_conditional, 0, x)[None])):
             break
         evaluator, x = refitted, np.where(is_conditional, 0, x)
-        if max(_change(before[name], charts[name]) for name in names) < SETTLED:
+        if max(_change(before[name], reparams[name]) for name in names) < SETTLED:
             break
     return evaluator, x
 
@@ -184,8 +190,8 @@ def _climb_smoothed(evaluator: Evaluator, x: np.ndarray, noise: np.ndarray) -> n
     return climb(smoothed, x[None], steps, iterations=CENTRING_ITERATIONS).x[0]
 
 
-def _measured(rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray, name: str) -> Chart:
-    """A site's chart, from the gradient in its nudges and how that changes with them.
+def _measured(rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray, name: str) -> Reparam:
+    """A site's reparameterisation, from the gradient in its nudges and how that changes with them.
 
     Entries that are `PROBES` apart are nudged together, with random signs. That gives the diagonal
     of the curvature exactly if they do not interact, and without bias if they do.
@@ -199,10 +205,10 @@ def _measured(rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray, nam
     evaluator.meter.require(len(nudges))
     evaluator.meter.spend(len(nudges))
     with posterior.model.precision():
-        program = posterior.model.traced(_nudged_program, posterior.charts)
-        total = Formula(_nudged_total, (program, x, posterior.charts))
+        program = posterior.model.traced(_nudged_program, posterior.reparams)
+        total = Formula(_nudged_total, (program, x, posterior.reparams))
         shared = Guarded(total).with_max_iterations(evaluator.max_turns)
-        forces, free = sequential.map_rows(
+        forces, free = row_loop.map_rows(
             _force, shared, nudges, width=2 * len(x), cost=evaluator.cost
         )
     precision = np.nan_to_num(
@@ -218,15 +224,15 @@ def _change(old: Any, new: Any) -> float:
     return float(np.mean(np.abs(np.log((new.precision + floor) / (old.precision + floor)))))
 
 
-def _nudged_program(model: Model, charts: Charts) -> Program:
+def _nudged_program(model: Model, reparams: Reparams) -> Program:
     point = shape_of([model.layout.dim])
-    return Program(lambda *args: density.perturbed(model, *args), point, point, charts)
+    return Program(lambda *args: density.perturbed(model, *args), point, point, reparams)
 
 
-def _nudged_total(nudge: Array, program: Program, x: Array, charts: Charts) -> Array:
-    return program("total", nudge, x, charts)
+def _nudged_total(nudge: Array, program: Program, x: Array, reparams: Reparams) -> Array:
+    return program("total", nudge, x, reparams)
 
 
 def _force(total: Density, nudge: Array) -> tuple[Array, Array]:
-    program, x, charts = cast(tuple[Program, Array, Charts], total.arguments)
-    return jax.grad(total)(nudge), guards.contained(lambda: program("free", nudge, x, charts))()
+    program, x, reparams = cast(tuple[Program, Array, Reparams], total.arguments)
+    return jax.grad(total)(nudge), guards.with_guards(lambda: program("free", nudge, x, reparams))()

@@ -15,7 +15,7 @@ from jax import Array
 
 from flowlib.inference.meter import Meter
 from flowlib.inference.reference import Reference
-from flowlib.models import guarded, posterior, sequential
+from flowlib.models import guarded, posterior, row_loop
 from flowlib.runtime import devices, operations, precision, threads
 from flowlib.sampling.chains import DENSITIES_PER_GRADIENT
 from flowlib.targets.base import Target
@@ -85,7 +85,7 @@ class Evaluator:
     def values(self, x: np.ndarray, *, keep_nan: bool = False) -> np.ndarray:
         """The log density of each row."""
         self._count(math.ceil(len(x) / DENSITIES_PER_GRADIENT))
-        found = sequential.map_rows(_value, self.tempered, x, cost=self.cost)
+        found = row_loop.map_rows(_value, self.tempered, x, cost=self.cost)
         usable = np.isfinite(x).all(1) & (np.isfinite(found) | (keep_nan & np.isnan(found)))
         return np.where(usable, found, -np.inf)
 
@@ -93,9 +93,7 @@ class Evaluator:
         """The log density and its gradient, in which an entry that is not finite counts as zero."""
         self._count(len(x))
         cost = DENSITIES_PER_GRADIENT * self.cost
-        found, slopes = sequential.map_rows(
-            _gradient, self.tempered, x, width=x.shape[1], cost=cost
-        )
+        found, slopes = row_loop.map_rows(_gradient, self.tempered, x, width=x.shape[1], cost=cost)
         usable = np.isfinite(x).all(1) & np.isfinite(found)
         slopes[~(usable[:, None] & np.isfinite(slopes))] = 0
         return np.where(usable, found, -np.inf), slopes

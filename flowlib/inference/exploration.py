@@ -18,7 +18,7 @@ from flowlib.inference.search import Search, Searched, within_one_turn
 from flowlib.inference.settings import Effort, Settings
 from flowlib.inference.symmetry import Symmetry
 from flowlib.inference.tempering import Cooled
-from flowlib.models.targets import in_charts, posterior_of
+from flowlib.models.targets import in_reparams, posterior_of
 from flowlib.runtime import checks
 from flowlib.targets.base import Target
 
@@ -35,7 +35,7 @@ REFERENCE_WIDTHS = 4  # of the maxima, that a reference which has been moved ove
 class Exploration(Part):
     """Where the mass is, and the terms in which the later stages work."""
 
-    charts: Any
+    reparams: Any
     max_turns: int
     cost: float
     reference: Reference
@@ -52,7 +52,7 @@ class Exploration(Part):
 
     def target(self, given: Target) -> Target:
         """The target that `infer` was given, in the coordinates that it has chosen."""
-        return in_charts(given, self.charts)
+        return in_reparams(given, self.reparams)
 
     def evaluator(self, target: Target, meter: Meter) -> Evaluator:
         """For a target that is already in those coordinates."""
@@ -77,7 +77,7 @@ class Explored(Part):
 class _Found(Part):
     """What the search leaves."""
 
-    charts: Any
+    reparams: Any
     max_turns: int
     symmetry: Symmetry
     maxima: tuple[Maximum, ...]
@@ -91,14 +91,14 @@ def explore(key: Array, target: Target, settings: Settings) -> tuple[Exploration
     rng, meter = checks.generator(key), settings.meter
     with meter.stage("reading the model", np.inf):
         prepared = settings.once(rng, preparation.prepare, target, meter)
-    target = in_charts(target, prepared.charts).with_max_iterations(prepared.max_turns)
+    target = in_reparams(target, prepared.reparams).with_max_iterations(prepared.max_turns)
     evaluator = Evaluator.of(target, meter, cost=prepared.cost)
     moving.start_compiling(evaluator, Symmetry.none(0), curved=False)
     with meter.stage("climbing", SEARCH_SHARE):
         found = settings.once(rng, _search, evaluator, prepared.anchor, settings)
-    target = in_charts(target, found.charts).with_max_iterations(found.max_turns)
+    target = in_reparams(target, found.reparams).with_max_iterations(found.max_turns)
     state = Exploration(
-        found.charts, found.max_turns, prepared.cost, Reference.of(target), found.symmetry,
+        found.reparams, found.max_turns, prepared.cost, Reference.of(target), found.symmetry,
         found.maxima, found.particles, found.starts, -np.inf, 0.5,
     )  # fmt: skip
     cooled, count = (
@@ -123,7 +123,7 @@ def _search(
     given = guesses.read(rng, evaluator, reference, settings.init)
     effort = settings.effort(evaluator.cost, target.dim, warm=given.vouched)
     posterior = posterior_of(target)
-    charts: Mapping[str, Any] = {} if posterior is None else posterior.charts
+    reparams: Mapping[str, Any] = {} if posterior is None else posterior.reparams
     symmetry, found = Symmetry.none(0), []
     if target.dim > MAX_TEMPERED:
         starts, record = scouting.scout(
@@ -135,8 +135,8 @@ def _search(
         symmetry, found = search.symmetry, search.weighty
         starts = scouting.diffuse_starts(rng, evaluator, reference, anchor)
     if posterior is not None:
-        charts = with_windows(posterior, found)
-        target = in_charts(target, charts)
+        reparams = with_windows(posterior, found)
+        target = in_reparams(target, reparams)
     found = [_within_window(target, maximum) for maximum in found]
     typical = found[0].draws[:8] if found else starts
     max_turns = preparation.turns_needed(evaluator, typical, at_least=evaluator.max_turns)
@@ -149,7 +149,7 @@ def _search(
         particles = symmetry.fold(target, within_one_turn(target, np.concatenate(crowd)))
         particles = particles.reshape(crowd.shape)
         starts = particles[: len(starts), -1]
-    return _Found(charts, max_turns, symmetry, tuple(found), starts, particles, record)
+    return _Found(reparams, max_turns, symmetry, tuple(found), starts, particles, record)
 
 
 def _within_window(target: Target, maximum: Maximum) -> Maximum:

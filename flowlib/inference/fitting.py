@@ -6,12 +6,12 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
-from flowlib.fitting.regression import gaussians, moments
+from flowlib.fitting.regression import moments
 from flowlib.fitting.regression.draws import Draws
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.parts import Part
 from flowlib.flows.triangular import Triangular
-from flowlib.inference import low_rank, maxima, selection, windows
+from flowlib.inference import low_rank, maxima, selection, splitting, windows
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.exploration import Exploration
 from flowlib.inference.maxima import Maximum
@@ -125,7 +125,7 @@ def _chosen(
     # Maxima are a good start for a mixture only if they hold most of the mass.
     telling = found if maxima.total_log_mass(found) > log_evidence - 1 else []
     proposal, misfit = selection.choose(train, test, maxima.as_gaussians(telling), order)
-    room = gaussians.MAX_COMPONENTS - len(proposal.weights)
+    room = splitting.MAX_COMPONENTS - len(proposal.weights)
     lacking = uncovered(proposal, found, log_evidence)[:room]
     if not lacking:
         return proposal, misfit

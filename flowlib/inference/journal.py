@@ -74,7 +74,9 @@ def question(target: Target) -> str:
     traced equations and their data, which are the same only under the same version of JAX.
     """
     posterior = posterior_of(target)
-    traced = target.density if posterior is None else [posterior.model.reference, posterior.charts]
+    traced = (
+        target.density if posterior is None else [posterior.model.reference, posterior.reparams]
+    )
     nodes = jax.tree.leaves(traced, is_leaf=lambda node: isinstance(node, Program | Traced))
     with jax.enable_x64(True):
         parts = [_fingerprint(node) for node in nodes]

@@ -9,6 +9,7 @@ import numpy as np
 
 from flowlib.fitting.regression import moments
 from flowlib.flows.low_rank import LowRank
+from flowlib.inference.score_covariance import FLAT
 
 MAX_RANK = 256
 # A direction is kept if its scale is off by more than this factor: the first with draws enough to
@@ -79,7 +80,7 @@ def diagonal(centre: np.ndarray, spread: np.ndarray) -> LowRank:
 def _scales(x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
     """Each column's scale. Where the density is flat between walls, the draws alone decide."""
     width, force = x.std(0), gradient.std(0)
-    scales = np.where(force * width > moments.FLAT, np.sqrt(width / force), width)
+    scales = np.where(force * width > FLAT, np.sqrt(width / force), width)
     return np.where(scales > 0, scales, 1.0)
 
 

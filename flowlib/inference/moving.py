@@ -6,15 +6,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from flowlib.fitting.regression.gaussians import MAX_COMPONENTS
 from flowlib.fitting.regression.proposal import Proposal, Sizes, padded
-from flowlib.flows.low_rank import LowRank, PaddedLowRank
+from flowlib.flows.low_rank import LowRank
 from flowlib.flows.mixture import Mixture
 from flowlib.flows.triangular import Triangular
 from flowlib.inference.evaluation import Evaluator, in_background
 from flowlib.inference.kernel import DEPTH, Kernel, Moves
 from flowlib.inference.low_rank import MAX_RANK
 from flowlib.inference.meter import Meter, OutOfBudget
+from flowlib.inference.padded_low_rank import PaddedLowRank
+from flowlib.inference.splitting import MAX_COMPONENTS
 from flowlib.inference.symmetry import Region, Symmetry
 from flowlib.runtime import devices
 from flowlib.sampling import chains
@@ -89,7 +90,7 @@ def start_compiling(evaluator: Evaluator, symmetry: Symmetry, *, curved: bool) -
 def _for_kernel(proposal: Proposal) -> Mixture:
     """The proposal's mixture, in one of a few shapes."""
     mixture, dim = proposal.mixture, proposal.mixture.dim
-    own, few = Sizes.holding([mixture.components]), dim <= FEW_DIMENSIONS
+    own, few = Sizes.smallest_for([mixture.components]), dim <= FEW_DIMENSIONS
     if own != Sizes():
         bends = mixture.components.bends
         features, depth = (

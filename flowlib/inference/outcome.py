@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from flowlib.fitting.regression import gaussians, moments
+from flowlib.fitting.regression import moments
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.fitting.regression.triangular import fit_triangular
 from flowlib.flows import Flow
 from flowlib.flows.triangular import Triangular
-from flowlib.inference import continuation, diagnosis, sampling
+from flowlib.inference import continuation, diagnosis, sampling, splitting
 from flowlib.inference.adaptation import Tuned
 from flowlib.inference.continuation import Continuation
 from flowlib.inference.diagnosis import Landmarks
@@ -96,7 +96,7 @@ def _with_draws(
     problems = [problem for problem in result.findings if problem.code not in diagnosis.OF_DRAWS]
     whole = Drawn(in_one_copy, result.stats)
     problems += diagnosis.of_draws(target, kept.landmarks, whole, chains.proposed, evidence)
-    log_evidence -= mistakes.log_surplus(posterior_of(target), in_one_copy[0])
+    log_evidence -= mistakes.log_excess_mass(posterior_of(target), in_one_copy[0])
     lacking = _why_no_evidence(target, log_evidence, error)
     accepted = (
         f"{result.stats['jump_acceptance_rate'].mean():.0%} of the flow's jumps were accepted."
@@ -165,7 +165,7 @@ def _notes(found: Exploration, stages: dict[str, Any], log_evidence: float) -> t
 
 
 def _has_room_for_copies(found: Exploration) -> bool:
-    return found.symmetry.order <= gaussians.MAX_COMPONENTS
+    return found.symmetry.order <= splitting.MAX_COMPONENTS
 
 
 def _whole_flow(
@@ -175,7 +175,7 @@ def _whole_flow(
     symmetry = found.symmetry
     if symmetry.order == 1 or not _has_room_for_copies(found):
         return proposal.flow
-    heaviest = np.argsort(-proposal.weights)[: gaussians.MAX_COMPONENTS // symmetry.order]
+    heaviest = np.argsort(-proposal.weights)[: splitting.MAX_COMPONENTS // symmetry.order]
     is_curved = symmetry.order * len(heaviest) <= MOST_CURVED_COPIES
     parts, weights = [], []
     for index in heaviest:

@@ -14,9 +14,9 @@ from flowlib.inference.meter import Meter, OutOfBudget
 from flowlib.inference.reference import Reference
 from flowlib.inference.search import draw_pool
 from flowlib.models import guards, mistakes
-from flowlib.models.charts import Conditional
 from flowlib.models.guarded import Guarded
-from flowlib.models.targets import in_charts, posterior_of
+from flowlib.models.reparams import Conditional
+from flowlib.models.targets import in_reparams, posterior_of
 from flowlib.runtime import operations
 from flowlib.targets.base import Target, check_start, nowhere_finite
 
@@ -34,7 +34,7 @@ ANGLES_SHARE, CENTRING_SHARE = 0.1, 0.15  # of a budget, by the end of each
 class Prepared(Part):
     """What the rest of `explore` starts from."""
 
-    charts: Any
+    reparams: Any
     max_turns: int
     cost: float
     anchor: Any
@@ -45,12 +45,12 @@ class Prepared(Part):
 def prepare(rng: np.random.Generator, target: Target, meter: Meter) -> Prepared:
     """Raises `ModelError` for a model that would be sampled wrongly."""
     posterior = posterior_of(target)
-    charts = {} if posterior is None else coordinates.hierarchy(posterior.model)
-    evaluator, x = _usable(rng, in_charts(target, charts), meter)
+    reparams = {} if posterior is None else coordinates.hierarchy(posterior.model)
+    evaluator, x = _usable(rng, in_reparams(target, reparams), meter)
     if posterior is None:
         return Prepared({}, evaluator.max_turns, evaluator.cost, None, ("", 0.0))
-    if charts and not _agrees(evaluator, x):
-        evaluator, x = _usable(rng, in_charts(target, charts := {}), meter)
+    if reparams and not _agrees(evaluator, x):
+        evaluator, x = _usable(rng, in_reparams(target, reparams := {}), meter)
     check_start(evaluator.target, x, evaluator.values(x))
     undefined = _undefined(rng, evaluator)
 
@@ -59,15 +59,15 @@ def prepare(rng: np.random.Generator, target: Target, meter: Meter) -> Prepared:
     with contextlib.suppress(OutOfBudget), meter.stage("choosing coordinates", ANGLES_SHARE):
         more |= coordinates.circles(evaluator, x)
     if more:
-        other, points = _usable(rng, in_charts(evaluator.target, charts | more), meter)
+        other, points = _usable(rng, in_reparams(evaluator.target, reparams | more), meter)
         if _agrees(other, points):
-            evaluator, x, charts = other, points, charts | more
+            evaluator, x, reparams = other, points, reparams | more
     anchor = None
-    if any(isinstance(chart, Conditional) for chart in charts.values()):
+    if any(isinstance(reparam, Conditional) for reparam in reparams.values()):
         evaluator, anchor = _centred(rng, evaluator, x)
     posterior = posterior_of(evaluator.target)
     assert posterior is not None
-    return Prepared(posterior.charts, evaluator.max_turns, evaluator.cost, anchor, undefined)
+    return Prepared(posterior.reparams, evaluator.max_turns, evaluator.cost, anchor, undefined)
 
 
 def turns_needed(evaluator: Evaluator, x: np.ndarray, *, at_least: int = 0) -> int:
@@ -128,7 +128,7 @@ def _undefined(rng: np.random.Generator, evaluator: Evaluator) -> tuple[str, flo
 def _centred(
     rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray
 ) -> tuple[Evaluator, Any]:
-    """The evaluator with its hierarchy's charts fitted, if they then still agree with NumPyro."""
+    """The evaluator with its hierarchy's maps fitted, if they then still agree with NumPyro."""
     try:
         with evaluator.meter.stage("choosing coordinates", CENTRING_SHARE):
             start = x[evaluator.values(x / 4).argmax()] / 4

@@ -13,7 +13,6 @@ import numpy as np
 from scipy.special import logsumexp
 
 from flowlib.fitting.regression import moments
-from flowlib.fitting.regression.gaussians import MAX_COMPONENTS
 from flowlib.flows.parts import Part
 from flowlib.inference import maxima, screening, symmetry
 from flowlib.inference.climbing import Ends, climb
@@ -22,6 +21,7 @@ from flowlib.inference.maxima import Maximum
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.reference import Reference
 from flowlib.inference.settings import Effort, Settings
+from flowlib.inference.splitting import MAX_COMPONENTS
 from flowlib.inference.symmetry import Symmetry
 from flowlib.models.targets import posterior_of
 from flowlib.targets.base import Target

@@ -15,6 +15,8 @@ from flowlib.fitting.regression.gaussians import Gaussian
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.fitting.regression.triangular import fit_triangular, orders
 from flowlib.flows.triangular import Triangular
+from flowlib.inference import splitting
+from flowlib.inference.score_covariance import score_covariance
 
 MARGIN = 0.03  # nats by which a richer family must win
 WORST_MISS = 50  # nats that one draw can count for, so that a single stray cannot decide
@@ -59,7 +61,7 @@ def choose(
     """
     judge = _Judge(held)
     for _ in _try_families(train, maxima, order, judge):
-        if judge.misfit < gaussians.GOOD_FIT:
+        if judge.misfit < splitting.GOOD_FIT:
             break
     return judge.best, judge.misfit
 
@@ -78,12 +80,12 @@ def _try_families(
 
     mixtures = []
     if len(maxima) > 1:
-        mixtures.append(next(gaussians.grow(draws, maxima)))
+        mixtures.append(next(splitting.grow(draws, maxima)))
         judge.consider(mixtures[0])
         yield
 
     best_order, top = np.arange(len(mean)), -np.inf
-    every = orders(draws.x, draws.gradient, draws.independent)
+    every = orders(draws.x, draws.gradient, draws.ess)
     for order in every if known_order is None else [known_order]:
         score = judge.consider(Proposal.of([_triangular(draws, order)], order=order))
         if score > top + MARGIN:
@@ -104,14 +106,14 @@ def _try_families(
 
 
 def _from_gradients(draws: Draws, mean: np.ndarray) -> Gaussian:
-    covariance = moments.score_covariance(draws.x, draws.gradient, draws.weights, flat=1e-13)
+    covariance = score_covariance(draws.x, draws.gradient, draws.weights, flat=1e-13)
     centre = mean + covariance @ (draws.weights @ draws.gradient)
     return Gaussian(1.0, centre, moments.cholesky(covariance))
 
 
 def _starts(maxima: list[Gaussian], whole: Gaussian) -> list[list[Gaussian]]:
     """A lone maximum may be a spike on a slab, or the tip of a shape best split evenly."""
-    if not 0 < len(maxima) < gaussians.MAX_COMPONENTS:
+    if not 0 < len(maxima) < splitting.MAX_COMPONENTS:
         return [[whole]]
     beside = [*maxima, whole._replace(weight=BROAD_SHARE)]
     return [beside] if len(maxima) > 1 else [beside, [whole]]
@@ -120,7 +122,7 @@ def _starts(maxima: list[Gaussian], whole: Gaussian) -> list[list[Gaussian]]:
 def _grown(draws: Draws, start: list[Gaussian], judge: _Judge) -> Iterator[Proposal]:
     """Ever larger mixtures, until two in a row gain nothing or one is hopelessly behind."""
     top, stale = -np.inf, 0
-    for mixture in gaussians.grow(draws, start):
+    for mixture in splitting.grow(draws, start):
         score, size = judge.consider(mixture), len(mixture.weights)
         yield mixture
         top, stale = max(top, score), 0 if score > top + MARGIN else stale + 1
@@ -131,4 +133,4 @@ def _grown(draws: Draws, start: list[Gaussian], judge: _Judge) -> Iterator[Propo
 
 def _triangular(draws: Draws, order: np.ndarray) -> Triangular:
     x, gradient = draws.x[:, order], draws.gradient[:, order]
-    return fit_triangular(x, draws.weights, draws.independent, gradient)
+    return fit_triangular(x, draws.weights, draws.ess, gradient)

@@ -124,13 +124,13 @@ class Region(eqx.Module):
             return None
         if (own := posterior_of(target)) is None:
             return Region(symmetry, None, ())
-        return Region(symmetry, own.layout, (own.programs, own.charts))
+        return Region(symmetry, own.layout, (own.programs, own.reparams))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.layout is None:
             return self.symmetry.contains(x)
-        programs, charts = self.args
-        latents = guards.contained(lambda x: program.run(programs, "latents", x, charts))(x)
+        programs, reparams = self.args
+        latents = guards.with_guards(lambda x: program.run(programs, "latents", x, reparams))(x)
         return self.symmetry.contains(self.layout.pack(latents))
 
 
@@ -220,7 +220,7 @@ def _off_circles(target: Target) -> np.ndarray:
     own = posterior_of(target)
     assert own is not None
     angles = {
-        site.name: getattr(own.charts.get(site.name), "period", np.zeros(site.shape)) > 0
+        site.name: getattr(own.reparams.get(site.name), "period", np.zeros(site.shape)) > 0
         for site in own.layout.having("latent")
     }
     return ~own.layout.pack(angles)

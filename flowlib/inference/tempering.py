@@ -18,6 +18,7 @@ from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.kernel import Moves
 from flowlib.inference.meter import OutOfBudget
 from flowlib.inference.reference import Reference
+from flowlib.inference.score_covariance import score_covariance
 from flowlib.inference.settings import Settings
 from flowlib.inference.symmetry import Symmetry
 from flowlib.sampling.weights import efficiency, systematic
@@ -150,9 +151,7 @@ def _gaussian(evaluator: Evaluator, x: np.ndarray) -> Proposal:
         spread, force = (moments.centre_and_spread(values)[1] for values in (points, slopes))
         factor = np.diag(np.minimum(np.sqrt(spread / force), 3 * spread))
     else:
-        factor = moments.cholesky(
-            moments.score_covariance(points, slopes, np.full(len(x), 1 / len(x)))
-        )
+        factor = moments.cholesky(score_covariance(points, slopes, np.full(len(x), 1 / len(x))))
     return gaussians.to_proposal([gaussians.Gaussian(1.0, points.mean(0), factor)])
 
 

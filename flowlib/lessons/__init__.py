@@ -36,7 +36,8 @@ def start(*, show_code: bool = False) -> mo.Html:
 def cover(name: str, caption: str) -> mo.Html:
     """A packaged notebook's picture from the front page, which needs nothing to be computed."""
     picture = importlib.resources.files("flowlib") / "export" / "pictures" / f"{name}.png"
-    encoded, caption = base64.b64encode(picture.read_bytes()).decode(), html.escape(caption)
+    encoded = base64.b64encode(picture.read_bytes()).decode()
+    caption = html.escape(caption)
     return mo.Html(
         '<figure style="margin:0 auto;max-width:480px;text-align:center;font-size:.85rem">'
         f'<img alt="{caption}" style="width:100%" src="data:image/png;base64,{encoded}">'

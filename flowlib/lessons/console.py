@@ -19,7 +19,8 @@ class _Stream:
     """A standard stream that hands text to the writing thread's listener, if it has one."""
 
     def __init__(self, name: str, stream: TextIO) -> None:
-        self._name, self._stream = name, stream
+        self._name = name
+        self._stream = stream
 
     def write(self, text: str) -> int:
         if (listen := listener.get()) is None:

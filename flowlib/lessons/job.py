@@ -45,7 +45,9 @@ class Job:
     def __init__(
         self, task: Task, show: Callable[[object], None] | None, run_cell: Callable[[], None]
     ) -> None:
-        self.task, self._show, self._run_cell = task, show, run_cell
+        self.task = task
+        self._show = show
+        self._run_cell = run_cell
         self.key: str | None = None
         self.outcome: Outcome | None = None
         self.error: BaseException | None = None
@@ -60,7 +62,8 @@ class Job:
         self.thread = mo.Thread(target=self._run, daemon=True)
         self._monitor: Monitor | None = None
         self._lock = threading.Lock()
-        self.has_ended = self._is_left_alone = False
+        self.has_ended = False
+        self._is_in_background = False
 
     @property
     def is_superseded(self) -> bool:
@@ -71,7 +74,7 @@ class Job:
         """Whether the job ends in this time. If not, it calls `run_cell` when it does."""
         self.thread.join(seconds)
         with self._lock:
-            self._is_left_alone = not self.has_ended
+            self._is_in_background = not self.has_ended
             return self.has_ended
 
     def _is_unwanted(self) -> bool:
@@ -88,10 +91,11 @@ class Job:
             self.error = error
         with self._lock:
             self.has_ended = True
-            if self._is_left_alone and not self.is_superseded:
+            if self._is_in_background and not self.is_superseded:
                 self._run_cell()
 
     def _compute(self) -> "Outcome":
+        """The cell's outcome, from the cache or by running it."""
         with lazy.importing:
             from flowlib.lessons import memory
             from flowlib.models.sites import model_lock
@@ -138,7 +142,9 @@ class Job:
         return self._monitor
 
     def _pressed(self) -> None:
+        """The progress line's one button, which stops the job or starts it again."""
         if self.stopped:
             self._run_cell()
         elif self._monitor is not None:
-            self.stopped = self._monitor.stopped = True
+            self.stopped = True
+            self._monitor.stopped = True

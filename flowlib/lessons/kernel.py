@@ -50,8 +50,8 @@ LISTED = (
     mo.ui.switch,
 )  # fmt: skip
 # These run a model on NumPyro's stack of handlers, which all threads share.
-HANDLING = "numpyro.infer", "numpyro.handlers"
-PATIENCE = 0.005  # seconds; a job that ends so soon needs no second visit
+NUMPYRO_RUNNERS = "numpyro.infer", "numpyro.handlers"
+INSTANT = 0.005  # seconds; a job that ends so soon needs no second visit
 REPLY = 0.5  # seconds that are allowed for the editor to hear that its request was accepted
 HEARTBEAT = 1.0  # seconds between checks that somebody is still waiting for the jobs
 
@@ -60,16 +60,22 @@ class Scheduler(DefaultExecutor):
     """The executor of one session's cells."""
 
     def __init__(self, context: KernelRuntimeContext) -> None:
-        self.context, self.graph = context, context.graph
-        self.is_live, self.is_editor = not exporting(), mo.app_meta().mode == "edit"
-        self.shows_code = self.has_read_a_control = False
+        self.context = context
+        self.graph = context.graph
+        self.is_live = not exporting()
+        self.is_editor = mo.app_meta().mode == "edit"
+        self.shows_code = False
+        self.has_read_a_control = False
+        """Whether any cell of the run that is under way has."""
         self.page: Page | None = None
         self.last_run: str | None = None
         self.reply_due = 0.0
+        """When the editor should have heard that its latest request was accepted."""
         self.jobs: dict[CellId_t, Job] = {}
         self.owned: dict[CellId_t, CellLifecycleRegistry] = {}
         """The widgets and files that each job has made. A second visit would close them."""
         self.keys: dict[CellId_t, str | None] = {}
+        """The cache key of each cell whose job has been collected. See `memory.key`."""
 
     @staticmethod
     def installed() -> "Scheduler":
@@ -97,30 +103,36 @@ class Scheduler(DefaultExecutor):
 
     async def execute_cell_async(self, cell: CellImpl, glbls: dict[str, object]) -> object:
         """marimo's visit to a cell."""
-        cell_id, inputs = cell.cell_id, self._inputs(cell, glbls)
+        cell_id = cell.cell_id
+        inputs = self._inputs(cell, glbls)
         is_requested = await self._begins_a_requested_run()
         self.keys.pop(cell_id, None)
         self._divert_console()
         asyncio.get_running_loop().call_soon(self._report)  # which is once this run is over
         self.has_read_a_control |= any(isinstance(glbls.get(n), UIElement) for n in cell.refs)
 
+        # A job from an earlier visit counts only if it has ended, with this code and these inputs.
         job = self.jobs.pop(cell_id, None)
         if job is not None and not self.is_live:
             job.wait(None)
         if job is not None and not _can_collect(job, cell, inputs):
             self.owned.pop(cell_id).dispose(cell_id, deletion=False)
             job = None
-        if not self.graph.ancestors(cell_id).isdisjoint(self._unfinished()):
+
+        is_waiting_for_inputs = not self.graph.ancestors(cell_id).isdisjoint(self._unfinished())
+        if is_waiting_for_inputs:
             has_new_output = self._show_code(cell, glbls) or is_requested
             raise self._skipped(cell, keeps_output=not has_new_output)
+
         if job is None and not self._is_threaded(cell, glbls):
             output = await super().execute_cell_async(cell, glbls)
             self._note_controls(cell, glbls)
             return self._with_code(cell, glbls, output)
+
         if job is None:
             may_show_progress = self._show_code(cell, glbls) or not cell.config.hide_code
             job = self._start(cell, glbls, inputs)
-            if not job.wait(REPLY if is_requested else PATIENCE):
+            if not job.wait(REPLY if is_requested else INSTANT):
                 self.jobs[cell_id] = job
                 raise self._skipped(cell, keeps_output=not (may_show_progress or is_requested))
         return self._with_code(cell, glbls, self._collect(job, cell, glbls))
@@ -132,48 +144,52 @@ class Scheduler(DefaultExecutor):
         has had the reply to its request, it shows those cells as queued until it is reloaded. So
         this visit never keeps an old output, and the next run waits a little for that reply.
         """
-        visit, request = EXECUTION_CTX.get(), mo.app_meta().request
+        visit = EXECUTION_CTX.get()
         assert visit and visit.attempt
         if visit.attempt.run_id == self.last_run:
             return False
         self.last_run = visit.attempt.run_id
         if (early := self.reply_due - time.monotonic()) > 0:
             await asyncio.sleep(early)
+        request = mo.app_meta().request
         if request is None or not str(request.url["path"]).endswith("/runs"):
             return False
         self.reply_due = time.monotonic() + REPLY
         return True
 
     def _start(self, cell: CellImpl, glbls: dict[str, object], inputs: dict[str, object]) -> Job:
-        cell_id, namespace = cell.cell_id, dict(glbls)  # marimo deletes the inputs if they change
+        """Begin to run a cell in a thread."""
+        cell_id = cell.cell_id
+        namespace = dict(glbls)  # a copy, since marimo deletes the inputs if they change
 
         def execute() -> tuple[dict[str, object], object]:
             with get_context().provide_ui_ids(str(cell_id)):
                 output = self.execute_cell(cell, namespace)
-                output = (
-                    None if output is None or listing.is_marked(cell.code) else mo.as_html(output)
-                )
-            return {name: namespace[name] for name in cell.defs if name in namespace}, output
+                # Drawing a figure is slow too, so that is done here and not in the kernel's thread.
+                is_shown = output is not None and not listing.is_marked(cell.code)
+                markup = mo.as_html(output) if is_shown else None
+            variables = {name: namespace[name] for name in cell.defs if name in namespace}
+            return variables, markup
 
         def show(monitor: object) -> None:
             framed = mo.Html(f'<div class="flowlib-progress">{mo.as_html(monitor).text}</div>')
             mo.output.replace(self._with_code(cell, namespace, framed, is_final=False))
 
-        computed = (name for name in inputs if not isinstance(glbls[name], UIElement))
+        computed = [name for name in inputs if not isinstance(glbls[name], UIElement)]
+        origins = {name: self.keys.get(self._defining_cell(name).cell_id) for name in computed}
         task = Task(
             cell.code,
             execute,
             inputs,
-            origins={n: self.keys.get(min(self.graph.get_defining_cells(n))) for n in computed},
+            origins,
             only_imports=cell.import_workspace.is_import_block,
             is_current=lambda: _is_same(inputs, self._inputs(cell, namespace)),
             runs_numpyro=self._runs_numpyro(cell, glbls),
         )
         job = Job(task, show if self.is_live else None, functools.partial(self._run_again, cell_id))
+        self.owned[cell_id] = CellLifecycleRegistry()
         assert job.thread._marimo_ctx is not None
-        job.thread._marimo_ctx.cell_lifecycle_registry = self.owned[cell_id] = (
-            CellLifecycleRegistry()
-        )
+        job.thread._marimo_ctx.cell_lifecycle_registry = self.owned[cell_id]
         job.thread.start()
         return job
 
@@ -193,7 +209,8 @@ class Scheduler(DefaultExecutor):
 
     def _skipped(self, cell: CellImpl, *, keeps_output: bool) -> MarimoRescheduleError:
         """The signal that leaves a cell for later, with its old output or with its new one."""
-        run, visit = self.context.active_scheduler, EXECUTION_CTX.get()
+        run = self.context.active_scheduler
+        visit = EXECUTION_CTX.get()
         assert isinstance(run, SequentialScheduler) and visit and visit.attempt
         if not self.is_live:  # an export ends with this run, so later must be within it
             run.cells_to_run.append(cell.cell_id)
@@ -211,17 +228,17 @@ class Scheduler(DefaultExecutor):
         self, cell: CellImpl, glbls: Mapping[str, object], output: object, *, is_final: bool = True
     ) -> object:
         """The output under the cell's code, if that is to be shown."""
-        is_visible = self.shows_code and not cell.config.hide_code
-        if not (
-            listing.is_marked(cell.code) or (is_visible and not (self.is_editor and self.is_live))
-        ):
+        is_marked = listing.is_marked(cell.code)
+        editor_shows_it = self.is_editor and self.is_live
+        is_listed = self.shows_code and not cell.config.hide_code and not editor_shows_it
+        if not is_marked and not is_listed:
             return output
+
         code = listing.block(listing.with_values(cell.code, _values(glbls, LISTED)))
-        return (
-            code
-            if output is None or (is_final and listing.is_marked(cell.code))
-            else mo.vstack([code, output])
-        )
+        # A marked cell's own output is marimo's listing of it, which this one replaces.
+        if output is None or (is_final and is_marked):
+            return code
+        return mo.vstack([code, output])
 
     def _inputs(self, cell: CellImpl, glbls: Mapping[str, object]) -> dict[str, object]:
         """The notebook's variables that a cell reads, with each control as its value."""
@@ -237,14 +254,17 @@ class Scheduler(DefaultExecutor):
         return bool(packages & THREADED) and not any(words in cell.code for words in UNTHREADED)
 
     def _runs_numpyro(self, cell: CellImpl, glbls: Mapping[str, object]) -> bool:
-        """Whether the cell, or a notebook function that it reaches, names any of `HANDLING`."""
+        """Whether the cell, or a function that it reaches, names any of `NUMPYRO_RUNNERS`."""
         texts = [cell.code, *self._modules(cell, glbls)]
         for name in self._reached(cell) & self.graph.definitions.keys():
-            home = self.graph.cells[min(self.graph.definitions[name])]
+            home = self._defining_cell(name)
             if home.variable_data[name][-1].kind in ("function", "class"):
                 texts.append(home.code)
-        is_named = any(name in text for name in HANDLING for text in texts)
+        is_named = any(name in text for name in NUMPYRO_RUNNERS for text in texts)
         return is_named and not cell.import_workspace.is_import_block
+
+    def _defining_cell(self, name: str) -> CellImpl:
+        return self.graph.cells[min(self.graph.definitions[name])]
 
     def _reached(self, cell: CellImpl) -> set[str]:
         """The variables that a cell reads, even through the notebook's functions and classes."""
@@ -309,22 +329,20 @@ def script_of(
     graph: dataflow.DirectedGraph, variables: Mapping[str, object], controls: Mapping[str, object]
 ) -> str:
     """A notebook's visible cells as one Python file, at these values of its controls."""
-    cells = (
-        graph.cells[cell_id] for cell_id in dataflow.topological_sort(graph, list(graph.cells))
-    )
+    order = dataflow.topological_sort(graph, list(graph.cells))
+    cells = [graph.cells[cell_id] for cell_id in order]
     visible = [cell for cell in cells if not cell.config.hide_code]
     read = {name for cell in visible for name in cell.refs if name in graph.definitions}
     made = {name for cell in visible for name in cell.defs}
-    given = {
-        name: variables[name] for name in sorted((read & variables.keys()) - made - controls.keys())
-    }
+    from_hidden_cells = (read & variables.keys()) - made - controls.keys()
+    given = {name: variables[name] for name in sorted(from_hidden_cells)}
     return listing.script([cell.code for cell in visible], controls, given)
 
 
 def _stand_in_for_the_plotting_backend() -> None:
     """Let Matplotlib be imported in a thread while the kernel runs other cells.
 
-    Once that import has begun, marimo calls its cell_id backend after every cell, and abandons the
+    Once that import has begun, marimo calls its own backend after every cell, and abandons the
     run if the backend is only half imported. The real one replaces this if a cell uses pyplot.
     """
     vars(_output).setdefault("mpl", types.SimpleNamespace(close_figures=lambda: None))
@@ -339,9 +357,9 @@ def _is_same(first: object, second: object) -> bool:
     """Whether two values are one object. A widget's value is a new dict of the same objects."""
     if isinstance(first, dict) and isinstance(second, dict) and first is not second:
         return first.keys() == second.keys() and all(_is_same(first[k], second[k]) for k in first)
-    is_plain = type(first) is type(second) and isinstance(first, int | float | str | bytes)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
+    is_plain = type(first) is type(second) and isinstance(first, int | float | str | bytes)
     return first is second or (is_plain and first == second)
 
 

@@ -16,7 +16,8 @@ from flowlib.simulation.study import Simulator, run_batch
 from flowlib.simulation.truncation import Prior
 from flowlib.targets.base import Target, check_start, nowhere_finite
 
-POINTS, RUNS = 8, 2
+POINTS = 8  # at which a model is evaluated
+RUNS = 2  # of a simulator
 
 _simulating = threading.Lock()
 
@@ -40,7 +41,8 @@ def model(function: Callable[..., object], args: Sequence[object]) -> mo.Html | 
 def simulator(function: Simulator, prior: Distribution, observed: Data) -> mo.Html | None:
     """What is wrong with a simulator, its prior or its observation, or None. It makes two runs."""
     try:
-        vectors, (layout, row) = Prior(prior), read_observation(observed)
+        vectors = Prior(prior)
+        layout, row = read_observation(observed)
         vectors.check()
         theta = vectors.sample(np.random.default_rng(0), RUNS)
         run_batch(one_at_a_time(function), jax.random.key(0), theta, layout, row)

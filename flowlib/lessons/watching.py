@@ -19,7 +19,8 @@ DRAWS = 2048
 LEAST_PAUSE = 0.2  # seconds between two pictures
 # After a picture the fit gets this many times as long as the picture took, up to `MOST_PAUSE`. So
 # pictures take a tenth of its time at most, and the first one's compilation holds up no others.
-WORK_PER_PICTURE, MOST_PAUSE = 9, 1.0
+WORK_PER_PICTURE = 9
+MOST_PAUSE = 1.0
 
 Screen = Callable[[int, "np.ndarray"], None]  # takes a step, and draws shaped (n, dim)
 
@@ -41,12 +42,14 @@ def watch(
         observed: For a conditional flow, the observation whose posterior is shown.
     """
     stopping.check()
-    show, began = screen.get(), time.monotonic()
+    show = screen.get()
+    began = time.monotonic()
     if show is None or began < _due.get():
         return
     show(step, _draws(shown, observed))
     cost = time.monotonic() - began
-    _due.set(time.monotonic() + min(max(LEAST_PAUSE, WORK_PER_PICTURE * cost), MOST_PAUSE))
+    pause = min(max(LEAST_PAUSE, WORK_PER_PICTURE * cost), MOST_PAUSE)
+    _due.set(time.monotonic() + pause)
 
 
 def _draws(
@@ -63,8 +66,8 @@ def _draws(
         # A picture must not end the fit, or warn of a network that is only half trained.
         if not shown.is_unfamiliar(observed):
             with contextlib.suppress(FloatingPointError):
-                key, n = jax.random.key(0), DRAWS // 4
-                return np.asarray(shown.sample(key, n, observed, tolerance=1e-2))
+                draws = shown.sample(jax.random.key(0), DRAWS // 4, observed, tolerance=1e-2)
+                return np.asarray(draws)
         return np.zeros((0, shown.dim))
     if isinstance(shown, Flow):
         base = np.random.default_rng(0).standard_normal((DRAWS, shown.dim), np.float32)

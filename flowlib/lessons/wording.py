@@ -35,7 +35,8 @@ def advice(problems: "Iterable[Problem]", *, jumps: bool, flow: str) -> str:
         jumps: Whether the run had jumps.
         flow: The control that gives a better flow.
     """
-    codes, remedies = {problem.code for problem in problems}, []
+    codes = {problem.code for problem in problems}
+    remedies = []
     if "divergences" in codes:
         remedies.append("Raise *Target acceptance*.")
     if codes - {"divergences"}:

@@ -8,10 +8,11 @@ Reading a model:
 - `arguments`: the data that it is called with.
 - `sites`: running it once, and the `Layout` of the sites that it has.
 - `model`: a `Model`, which is the function, its arguments and its layout together.
+- `conversions`: a repair to JAX, which lets a model be traced in both precisions.
 
 Its posterior:
 
-- `charts`: reparameterisations of a site, such as partial non-centring.
+- `reparams`: reparameterisations of a site, such as partial non-centring.
 - `density`: the log density, and the value of every site, at an unconstrained point.
 - `discrete`, `labels`: summing discrete latents out, and drawing them afterwards.
 - `posterior`: a `Posterior`, which is that density once it has been traced.
@@ -33,6 +34,6 @@ Evaluating a user's code, whether or not it is a NumPyro model:
 
 - `program`, `jaxprs`: a function that is traced once, and tools to rewrite its trace.
 - `guards`, `guarded`: NaN in the place of an endless loop or an exception in a callback.
-- `sequential`: evaluation at many points, in a compiled loop.
-- `linalg`, `conversions`: replacements for some of JAX's linear algebra and array conversions.
+- `row_loop`: evaluation at many points, in a compiled loop.
+- `linalg`: replacements for some of JAX's linear algebra.
 """

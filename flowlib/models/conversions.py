@@ -22,8 +22,8 @@ _conversions: dict[int, weakref.WeakValueDictionary[np.dtype, object]] = {}
 def keep_conversions_apart() -> None:
     """From now on, have JAX keep a conversion of each NumPy array for each precision.
 
-    This is called before a user's function is first traced in another precision than their own. It
-    changes nothing for a program that keeps to one, and JAX has no way to undo it.
+    This is called before the first model is traced. It changes nothing for a program that keeps to
+    one precision, and JAX has no way to undo it.
     """
     # The class in which JAX wraps a converted array is private, so it is read off an instance.
     wrapper = type(canonicalize_dtype_handlers[np.ndarray](np.zeros(1)))

@@ -15,11 +15,11 @@ from jax import Array
 from numpyro import handlers
 
 from flowlib.models import discrete, sites
-from flowlib.models.charts import Chart, Conditional
 from flowlib.models.model import Model
+from flowlib.models.reparams import Conditional, Reparam
 from flowlib.models.sites import STEP, ArrayT, Layout, Message, Site
 
-Charts = Mapping[str, Chart]
+Reparams = Mapping[str, Reparam]
 """The reparameterisation of each site. One that is left out is in NumPyro's usual coordinates."""
 
 JACOBIAN = "_flowlib_log_det"  # ends the name of the factor that holds a site's log-Jacobian
@@ -44,13 +44,15 @@ class Evaluation(TypedDict, Generic[ArrayT], total=False):
     """Whether a latent lies so near a bound that its value no longer tells points apart."""
 
 
-def evaluate(model: Model, x: Array, charts: Charts) -> dict[str, object]:
+def evaluate(model: Model, x: Array, reparams: Reparams) -> dict[str, object]:
     """Every entry of an `Evaluation`, at one point."""
     layout = model.layout
     coordinates = layout.split(x)
-    total, messages = discrete.summed_out(placed(model.run, coordinates, charts), layout)
+    total, messages = discrete.summed_out(at_coordinates(model.run, coordinates, reparams), layout)
 
-    log_weights = {name: charts.get(name, Chart()).log_weight(u) for name, u in coordinates.items()}
+    log_weights = {
+        name: reparams.get(name, Reparam()).log_weight(u) for name, u in coordinates.items()
+    }
     log_dets = {
         name: log_jacobian + log_weights[name]
         for name, log_jacobian in _log_jacobians(messages, layout).items()
@@ -79,10 +81,10 @@ def evaluate(model: Model, x: Array, charts: Charts) -> dict[str, object]:
     return dict(evaluation)
 
 
-def placed(
+def at_coordinates(
     run: sites.Run,
     coordinates: Mapping[str, Array],
-    charts: Charts,
+    reparams: Reparams,
     perturbations: Mapping[str, Array] | None = None,
 ) -> sites.Run:
     """The model with its latents at these coordinates, and a factor for each log-Jacobian.
@@ -93,7 +95,7 @@ def placed(
     Args:
         run: The model.
         coordinates: By site. A latent that is left out is drawn from its prior.
-        charts: The reparameterisations that the coordinates are in.
+        reparams: The reparameterisations that the coordinates are in.
         perturbations: By site, as `perturbed` describes.
     """
     perturbations = perturbations or {}
@@ -101,26 +103,27 @@ def placed(
     def place(message: Message) -> Array | None:
         if not sites.is_unobserved(message) or message["name"] not in coordinates:
             return None
-        name, fn = message["name"], message["fn"]
+        name = message["name"]
+        fn = message["fn"]
 
-        inputs = coordinates[name], charts.get(name, Chart()), perturbations.get(name)
+        inputs = coordinates[name], reparams.get(name, Reparam()), perturbations.get(name)
         if STEP in message["infer"]:
             step = message["infer"][STEP]
             inputs = jax.tree.map(lambda array: array[step], inputs)
-        u, chart, perturbation = inputs
-        if type(chart) is Chart and sites.entry_support(fn) == "real":
+        u, reparam, perturbation = inputs
+        if type(reparam) is Reparam and sites.entry_support(fn) == "real":
             return u
 
-        value, log_det = chart.forward(fn, u)
+        value, log_det = reparam.forward(fn, u)
         if perturbation is not None:
-            assert isinstance(chart, Conditional)
-            theta, _ = chart.unconstrained(fn, u)
-            perturbed, _ = Chart().forward(fn, theta + perturbation)
+            assert isinstance(reparam, Conditional)
+            theta, _ = reparam.unconstrained(fn, u)
+            perturbed, _ = Reparam().forward(fn, theta + perturbation)
             # NumPyro will add the prior at the perturbed value. Exchange that for the original.
             log_det = log_det + fn.log_prob(value) - fn.log_prob(perturbed)
             value = perturbed
         elif not perturbations:
-            log_prior = chart.log_prior(fn, u)
+            log_prior = reparam.log_prior(fn, u)
             if log_prior is not None:  # a Delta makes NumPyro use it in the place of fn.log_prob
                 message["fn"] = dist.Delta(value, log_prior, fn.event_dim)
 
@@ -133,18 +136,18 @@ def placed(
 def constrain(run: sites.Run, layout: Layout, x: Array) -> tuple[dict[str, Message], Array]:
     """The latents' messages at a point in NumPyro's usual coordinates, and the log-Jacobian."""
     coordinates = layout.split(x)
-    messages = sites.trace(placed(run, coordinates, charts={}))
+    messages = sites.trace(at_coordinates(run, coordinates, reparams={}))
 
     log_dets = []
     for name, u in coordinates.items():
         if layout[name].scan < 0:  # coordinates follow the steps, and messages follow the rows
             u = u[::-1]
-        _, log_det = Chart().forward(messages[name]["fn"], u)
+        _, log_det = Reparam().forward(messages[name]["fn"], u)
         log_dets.append(log_det.sum())
     return {name: messages[name] for name in coordinates}, sum(log_dets, jnp.zeros(()))
 
 
-def perturbed(model: Model, perturbation: Array, x: Array, charts: Charts) -> dict[str, Array]:
+def perturbed(model: Model, perturbation: Array, x: Array, reparams: Reparams) -> dict[str, Array]:
     """The log density with each partially non-centred site perturbed, for fitting `Conditional`.
 
     A perturbation is added to a site's unconstrained value as its children see it, while the site's
@@ -155,7 +158,7 @@ def perturbed(model: Model, perturbation: Array, x: Array, charts: Charts) -> di
         model: The model.
         perturbation: Shaped like a point. It is ignored at the other sites.
         x: The point.
-        charts: The reparameterisations that x is in.
+        reparams: The reparameterisations that x is in.
 
     Returns:
         The log density "total", and the perturbed point "free" in NumPyro's usual coordinates.
@@ -164,25 +167,25 @@ def perturbed(model: Model, perturbation: Array, x: Array, charts: Charts) -> di
     perturbations = {
         name: part
         for name, part in layout.split(perturbation).items()
-        if isinstance(charts.get(name), Conditional)
+        if isinstance(reparams.get(name), Conditional)
     }
-    run = placed(model.run, layout.split(x), charts, perturbations)
+    run = at_coordinates(model.run, layout.split(x), reparams, perturbations)
     total, messages = discrete.summed_out(run, layout)
-    return {"total": total, "free": _point(messages, layout, charts={}, known={})}
+    return {"total": total, "free": _point(messages, layout, reparams={}, known={})}
 
 
-def unconstrain(model: Model, values: Mapping[str, Array], charts: Charts) -> dict[str, Array]:
+def unconstrain(model: Model, values: Mapping[str, Array], reparams: Reparams) -> dict[str, Array]:
     """The point "x" at which the latents have these values."""
     messages = sites.trace(model.substituted(values))
-    return {"x": _point(messages, model.layout, charts, known={})}
+    return {"x": _point(messages, model.layout, reparams, known={})}
 
 
-def draw_prior(model: Model, key: Array, filler: Array, charts: Charts) -> dict[str, Array]:
+def draw_prior(model: Model, key: Array, filler: Array, reparams: Reparams) -> dict[str, Array]:
     """A draw "x" of the prior. An `undrawable` site takes its coordinates from `filler`."""
     coordinates = model.layout.split(filler)
     known = {name: coordinates[name] for name in undrawable(model)}
-    messages = sites.trace(placed(model.run, known, charts), key)
-    return {"x": _point(messages, model.layout, charts, known)}
+    messages = sites.trace(at_coordinates(model.run, known, reparams), key)
+    return {"x": _point(messages, model.layout, reparams, known)}
 
 
 def undrawable(model: Model) -> list[str]:
@@ -202,7 +205,7 @@ def undrawable(model: Model) -> list[str]:
 
 
 def _log_jacobians(messages: Mapping[str, Message], layout: Layout) -> dict[str, Array | float]:
-    """The log-Jacobian of each latent, from a run of a `placed` model."""
+    """The log-Jacobian of each latent, from a run of a `at_coordinates` model."""
     log_jacobians: dict[str, Array | float] = dict.fromkeys(layout.names("latent"), 0.0)
     for name, message in messages.items():
         if not name.endswith(JACOBIAN):
@@ -213,7 +216,7 @@ def _log_jacobians(messages: Mapping[str, Message], layout: Layout) -> dict[str,
 
 
 def _point(
-    messages: Mapping[str, Message], layout: Layout, charts: Charts, known: Mapping[str, Array]
+    messages: Mapping[str, Message], layout: Layout, reparams: Reparams, known: Mapping[str, Array]
 ) -> Array:
     """The point at which a run's latents lie, given that some sites' coordinates are `known`."""
 
@@ -221,12 +224,12 @@ def _point(
         if site.name in known:
             return known[site.name]
         message = messages[site.name]
-        chart = charts.get(site.name, Chart())
+        reparam = reparams.get(site.name, Reparam())
         if site.scan >= 0:
-            return chart.inverse(message["fn"], message["value"])
+            return reparam.inverse(message["fn"], message["value"])
 
         # Coordinates and reparameterisations follow the steps, and messages follow the rows.
-        in_row_order = jax.tree.map(lambda array: array[::-1], chart)
+        in_row_order = jax.tree.map(lambda array: array[::-1], reparam)
         return in_row_order.inverse(message["fn"], message["value"])[::-1]
 
     return jnp.concatenate([coordinates(site).ravel() for site in layout.having("latent")])

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from flowlib.models.arguments import Path, dotted
-from flowlib.models.charts import Chart, Circle, Conditional, Pinned
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
+from flowlib.models.reparams import Circle, Conditional, Pinned, Reparam
 from flowlib.targets.posterior import Description
 
 
@@ -51,9 +51,9 @@ def constants(model: Model, observed: Mapping[str, np.ndarray]) -> dict[str, np.
 def _periods(posterior: Posterior) -> dict[str, np.ndarray]:
     """For each site with angles, each entry's lower bound and period (or 0), on a last axis."""
     periods = {
-        name: np.stack([chart.low, chart.period * chart.entries], axis=-1)
-        for name, chart in posterior.charts.items()
-        if isinstance(chart, Circle)
+        name: np.stack([reparam.low, reparam.period * reparam.entries], axis=-1)
+        for name, reparam in posterior.reparams.items()
+        if isinstance(reparam, Circle)
     }
 
     # `CircularReparam` makes an angle "x" from an unbounded site "x_unwrapped", and a factor.
@@ -73,8 +73,8 @@ def _notes(posterior: Posterior) -> list[str]:
         if names:
             notes.append(f"{sentence}: {', '.join(names)}.")
 
-    def reparameterised(kind: type[Chart]) -> list[str]:
-        return [name for name, chart in posterior.charts.items() if isinstance(chart, kind)]
+    def reparameterised(kind: type[Reparam]) -> list[str]:
+        return [name for name, reparam in posterior.reparams.items() if isinstance(reparam, kind)]
 
     note("These param sites were held at their initial values", layout.names("param"))
     note(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib.models import guards, jaxprs, sequential
+from flowlib.models import guards, jaxprs, row_loop
 from flowlib.runtime.arrays import AnyArray
 from flowlib.targets.density import Arguments, Density, value_at
 
@@ -33,7 +33,7 @@ class Guarded(Density):
         return self.fixes_float32 or self.unguarded.is_float32
 
     def at(self, points: AnyArray) -> Array:
-        return jnp.asarray(sequential.map_points(value_at, self, points))
+        return jnp.asarray(row_loop.map_points(value_at, self, points))
 
     def for_a_loop(self, dim: int) -> Callable[[Array], Array]:
         return jaxprs.hoisted(lambda x: self(x), jnp.zeros(dim))

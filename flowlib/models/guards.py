@@ -30,11 +30,8 @@ Limit: TypeAlias = int | np.integer | Array
 
 MAX_ITERATIONS = 2**20  # the limit, until a sampler has measured how many are needed
 
-# The operations that may run for ever or raise. A custom derivative may hide either kind.
-HAZARDS = frozenset({"while", "pure_callback", "custom_vjp_call"})
 
-
-def contained(
+def with_guards(
     function: Callable[..., Output], max_iterations: Limit = MAX_ITERATIONS
 ) -> Callable[..., Output]:
     """`function`, where a loop that reaches the limit or a callback that raises gives NaN."""
@@ -42,9 +39,9 @@ def contained(
 
 
 def differentiable(function: Callable[[Array], Array], x: Array, max_iterations: Limit) -> Array:
-    """The scalar `function(x)`, with its value and its gradient both contained.
+    """The scalar `function(x)`, with its value and its gradient both under the guards.
 
-    Differentiating `contained(function)` would not do. A solver's gradient has loops of its own,
+    Differentiating `with_guards(function)` would not do. A solver's gradient has loops of its own,
     which appear only once it is differentiated, and so the guards must be applied after that.
     """
     factorisations = linalg.rules().keys()
@@ -62,12 +59,12 @@ def differentiable(function: Callable[[Array], Array], x: Array, max_iterations:
         known = dict(zip(variables, values, strict=True))
         return jaxprs.evaluate(traced.eqns, known, traced.jaxpr.outvars, {})[0]
 
-    if not operations.primitives(traced) & (HAZARDS | factorisations):
+    if not operations.primitives(traced) & (operations.HAZARDS | factorisations):
         return unguarded(*inputs)
 
     @jax.custom_jvp
     def guarded(limit: Limit, *values: Array) -> Array:
-        return contained(unguarded, limit)(*values)
+        return with_guards(unguarded, limit)(*values)
 
     @functools.partial(guarded.defjvp, symbolic_zeros=True)
     def derivative(primals: Sequence[Array], all_tangents: Sequence[Array]) -> tuple[Array, Array]:
@@ -98,7 +95,7 @@ def calls_outside_code(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
 def _value_and_gradient(
     function: Callable[..., Array], argnums: tuple[int, ...], values: Sequence[Array], limit: Limit
 ) -> tuple[Array, tuple[Array, ...]]:
-    """`jax.value_and_grad`, contained, by whichever mode of differentiation works.
+    """`jax.value_and_grad` under the guards, by whichever mode of differentiation works.
 
     A plain while loop has no reverse mode, and a `custom_vjp` has no forward mode.
     """
@@ -115,7 +112,7 @@ def _value_and_gradient(
     errors = []
     for mode in (reverse_mode, forward_mode):
         try:
-            return contained(mode, limit)(*values)
+            return with_guards(mode, limit)(*values)
         except (ValueError, TypeError, NotImplementedError) as error:
             errors.append(error)
 

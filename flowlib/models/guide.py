@@ -204,7 +204,7 @@ class AutoFlow(AutoContinuous):
         names = layout.names("latent", "deterministic")
 
         def sites_at(point: Array) -> dict[str, Array]:
-            messages = sites.trace(density.placed(run, layout.split(point), charts={}))
+            messages = sites.trace(density.at_coordinates(run, layout.split(point), reparams={}))
             return {name: messages[name]["value"] for name in names if name in messages}
 
         values = jax.lax.map(sites_at, jnp.reshape(x, (-1, layout.dim)))

@@ -10,7 +10,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from flowlib.models import charts, description, labels, mistakes, prediction
+from flowlib.models import description, labels, mistakes, prediction, reparams
 from flowlib.models.arguments import Arguments
 from flowlib.models.guarded import Guarded
 from flowlib.models.model import Model
@@ -46,7 +46,7 @@ class NumPyroPosterior(Posterior):
         return self.model.name
 
     def density(self) -> Guarded:
-        formula = Formula(log_density, (self.programs, self.charts))
+        formula = Formula(log_density, (self.programs, self.reparams))
         return Guarded(formula, fixes_float32=self.fixes_float32)
 
     def describe(self) -> Description:
@@ -67,21 +67,21 @@ class NumPyroPosterior(Posterior):
         return Sites(self.in_order(values), found["rounded"])
 
     def coordinates(self) -> Coordinates:
-        return charts.to_plain(self.charts)
+        return reparams.to_plain(self.reparams)
 
     def in_coordinates(self, coordinates: Coordinates) -> Self:
-        return self.with_charts(charts.from_plain(coordinates))
+        return self.with_reparams(reparams.from_plain(coordinates))
 
     def noncentred(self) -> Self | None:
         mistakes.check_unchanged(self)  # other coordinates need the model traced again
-        if self.charts or self.layout.having("discrete"):
+        if self.reparams or self.layout.having("discrete"):
             return None
         latents = self.layout.having("latent")
         scalable = [site for site in latents if site.location_scale and not site.scan]
         if not set(scalable) - {latents[0]}:  # the first has nothing to depend on
             return None
-        zeros = {site.name: np.zeros(site.free_shape) for site in scalable}
-        return self.with_charts({name: charts.Conditional(z, z) for name, z in zeros.items()})
+        zeros = {site.name: np.zeros(site.unconstrained_shape) for site in scalable}
+        return self.with_reparams({name: reparams.Conditional(z, z) for name, z in zeros.items()})
 
     def check(self, x: np.ndarray, log_densities: np.ndarray) -> None:
         mistakes.check_meaning(self, x, log_densities)
@@ -92,8 +92,8 @@ class NumPyroPosterior(Posterior):
     def naming_sites(self) -> AbstractContextManager[None]:
         return mistakes.naming_sites(self)
 
-    def log_surplus(self, x: np.ndarray) -> float:
-        return mistakes.log_surplus(self, x)
+    def log_excess_mass(self, x: np.ndarray) -> float:
+        return mistakes.log_excess_mass(self, x)
 
     def predict(
         self,

@@ -206,14 +206,39 @@ def _apply_inside(equation: JaxprEqn, inputs: list[Array], rules: Rules) -> Sequ
         return _scan(equation, inputs, rules)
 
     if name == "custom_linear_solve":
-        # It holds four functions, of which only `solve` gives the value. The inputs are the
-        # constants of each function in turn, and then the right-hand side.
-        lengths = params["const_lengths"]
-        _, constants, _ = _split(inputs, lengths.matvec + lengths.vecmat, lengths.solve)
-        right_hand_side = inputs[sum(lengths) :]
-        return call(params["jaxprs"].solve, [*constants, *right_hand_side], rules)
+        return _linear_solve(equation, inputs, rules)
 
     return apply(equation, *inputs)
+
+
+def _linear_solve(equation: JaxprEqn, inputs: list[Array], rules: Rules) -> list[Array]:
+    """The solution x of A x = b, as from `jnp.linalg.solve`.
+
+    The equation holds four functions: the products with A and Aᵀ, and the solvers for each. Its
+    inputs are the constants of each in turn, and then b. The solver alone would give the value, but
+    the derivative in A comes from the product, so the solve is put together again.
+    """
+    lengths = equation.params["const_lengths"]
+    functions = equation.params["jaxprs"]
+    product_constants, _, rest = _split(inputs, lengths.matvec, lengths.vecmat)
+    solve_constants, transposed_constants, b = _split(rest, lengths.solve, lengths.transpose_solve)
+
+    def product(x: list[Array]) -> list[Array]:
+        return call(functions.matvec, [*product_constants, *x], rules)
+
+    def solver(function: ClosedJaxpr, constants: list[Array]) -> Callable[..., object]:
+        def solve(_: object, b: list[Array]) -> tuple[list[Array], list[Array]]:
+            results = call(function, [*constants, *b], rules)
+            return results[: len(b)], results[len(b) :]
+
+        return solve
+
+    solve = solver(functions.solve, solve_constants)
+    transposed_solve = None
+    if functions.transpose_solve is not None:
+        transposed_solve = solver(functions.transpose_solve, transposed_constants)
+    x, auxiliary = jax.lax.custom_linear_solve(product, b, solve, transposed_solve, has_aux=True)
+    return [*x, *auxiliary]
 
 
 def _scan(equation: JaxprEqn, inputs: list[Array], rules: Rules) -> list[Array]:

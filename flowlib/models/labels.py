@@ -15,7 +15,7 @@ import numpyro
 from jax import Array
 from numpyro import handlers
 
-from flowlib.models import discrete, guards, sequential, sites
+from flowlib.models import discrete, guards, row_loop, sites
 from flowlib.models.discrete import Offsets
 from flowlib.models.model import Model
 from flowlib.models.program import Program, shape_of
@@ -88,7 +88,7 @@ def draw(
     with model.precision():
         enumeration = model.traced(Enumeration.of)
         width = model.layout.size("discrete")
-        return sequential.map_rows(_draw_row, enumeration, rows, width=width)
+        return row_loop.map_rows(_draw_row, enumeration, rows, width=width)
 
 
 def _draw_row(enumeration: Enumeration, row: tuple[dict[str, Array], Array, Array]) -> Drawn[Array]:
@@ -100,7 +100,7 @@ def _draw_row(enumeration: Enumeration, row: tuple[dict[str, Array], Array, Arra
     def draw_indices(key: Array) -> tuple[dict[str, Array], Array]:
         return discrete.draw(total, dict(enumeration.sizes), enumeration.stages, key, uniformly)
 
-    indices, log_joint = guards.contained(draw_indices)(checks.key(seed))
+    indices, log_joint = guards.with_guards(draw_indices)(checks.key(seed))
     labels = {
         name: jnp.asarray(index + enumeration.lows[name], int) for name, index in indices.items()
     }
@@ -143,7 +143,7 @@ def log_prior_total(model: Model, values: Mapping[str, np.ndarray]) -> float:
     """
     with model.precision():
         program = model.traced(_trace_prior_totals)
-        by_label = sequential.map_rows(_prior_totals, program, dict(values))
+        by_label = row_loop.map_rows(_prior_totals, program, dict(values))
     by_row = sum(totals.reshape(len(totals), -1).sum(1) for totals in by_label.values())
 
     # Give each masked label its value in another row, and see whether the density changes.
@@ -182,4 +182,4 @@ def _trace_prior_totals(model: Model) -> Program:
 
 
 def _prior_totals(program: Program, values: dict[str, Array]) -> dict[str, Array]:
-    return guards.contained(lambda values: program("entries", values))(values)
+    return guards.with_guards(lambda values: program("entries", values))(values)

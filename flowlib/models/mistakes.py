@@ -16,11 +16,11 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from flowlib.models import codes, guards, jaxprs, labels, sites
+from flowlib.models import codes, jaxprs, labels, sites
 from flowlib.models.errors import ModelError, NoGradient
 from flowlib.models.model import BySite, Model
 from flowlib.models.posterior import Posterior
-from flowlib.runtime import checks
+from flowlib.runtime import checks, operations
 
 INDEXING = frozenset({"gather", "dynamic_slice"})  # JAX's operations that read at an index
 
@@ -255,7 +255,7 @@ def naming_sites(posterior: Posterior | None) -> Iterator[None]:
     except NoGradient as error:
         if posterior is None:
             raise
-        is_affected = posterior.model.reference.downstream("terms", guards.HAZARDS)
+        is_affected = posterior.model.reference.downstream("terms", operations.HAZARDS)
         names = ", ".join(repr(name) for name in is_affected if is_affected[name])
         raise ModelError(f"At site {names}: {error}") from error
 
@@ -346,7 +346,7 @@ def _where(flags: np.ndarray) -> str:
 # The evidence of a model with masked labels.
 
 
-def log_surplus(posterior: Posterior | None, x: np.ndarray) -> float:
+def log_excess_mass(posterior: Posterior | None, x: np.ndarray) -> float:
     """By how much masked discrete latents raise the log density: see `labels.log_prior_total`.
 
     Args:

@@ -13,7 +13,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
-from flowlib.models import charts, conversions, guards, sequential, sites
+from flowlib.models import conversions, guards, reparams, row_loop, sites
 from flowlib.models.arguments import Arguments, Path
 from flowlib.models.errors import ModelError
 from flowlib.models.program import Program, shape_of
@@ -148,7 +148,7 @@ class Model:
         width = sum(shape.size for shape in jax.tree.leaves(shapes))
         with self.precision():
             function = _evaluator(wanted, rewrite)
-            found = sequential.map_rows(function, self.reference, dict(values), width=width)
+            found = row_loop.map_rows(function, self.reference, dict(values), width=width)
 
         # JAX has sorted the names.
         in_order = {site.name: found[site.name] for site in self.layout.sites if site.name in found}
@@ -191,7 +191,7 @@ class Model:
             "terms": {name: jnp.sum(term).astype(float) for name, term in entries.items()},
             "entries": {name: jnp.asarray(term, float) for name, term in entries.items()},
             "observed": {name: messages[name]["value"] for name in observed},
-            "parameters": {name: charts.parameters(messages[name]["fn"]) for name in latents},
+            "parameters": {name: reparams.parameters(messages[name]["fn"]) for name in latents},
         }
 
     # Finding how to call the model.
@@ -259,7 +259,7 @@ def _evaluator(wanted: Quantity, rewrite: Rewrite | None) -> BySite:
     """The same function object for the same arguments, since it is the key of its compilation."""
 
     def evaluate(program: Program, values: dict[str, Array]) -> dict[str, Array]:
-        function: BySite = guards.contained(lambda values: program(wanted, values))
+        function: BySite = guards.with_guards(lambda values: program(wanted, values))
         if rewrite is not None:
             function = rewrite(function)
         return function(values)

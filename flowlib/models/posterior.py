@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from flowlib.models import density, discrete, guards, sequential
-from flowlib.models.charts import Chart, Circle, Conditional
-from flowlib.models.density import Charts, Evaluation
+from flowlib.models import density, discrete, guards, row_loop
+from flowlib.models.density import Evaluation, Reparams
 from flowlib.models.errors import ModelError
 from flowlib.models.model import Model
 from flowlib.models.program import Program, Programs, in_use, run, shape_of
+from flowlib.models.reparams import Circle, Conditional, Reparam
 from flowlib.models.sites import ArrayT, Layout
 from flowlib.runtime import checks, precision
 from flowlib.runtime.arrays import AnyArray
@@ -34,30 +34,30 @@ class Posterior(eqx.Module):
     """The model and its data."""
     programs: Programs
     """`density.evaluate` in float32 and in float64, or None in one that the model fails in."""
-    charts: dict[str, Chart]
+    reparams: dict[str, Reparam]
     """The reparameterisation of each site that is not in NumPyro's usual coordinates."""
 
     @classmethod
-    def of(cls, model: Model, charts: Charts) -> Self:
+    def of(cls, model: Model, reparams: Reparams) -> Self:
         """Trace a model's posterior under these reparameterisations."""
         checks.dimension(model.layout.dim)
         if model.layout.having("discrete"):
             with model.precision():
                 discrete.check_plates(model.run)
 
-        in_float32 = _trace(model, charts, float64=False, required=model.fixes_float32)
+        in_float32 = _trace(model, reparams, float64=False, required=model.fixes_float32)
         in_float64 = None
         if not model.fixes_float32:
-            in_float64 = _trace(model, charts, float64=True, required=in_float32 is None)
-        return cls(model, (in_float32, in_float64), dict(charts))
+            in_float64 = _trace(model, reparams, float64=True, required=in_float32 is None)
+        return cls(model, (in_float32, in_float64), dict(reparams))
 
-    def with_charts(self, charts: Charts) -> Self:
+    def with_reparams(self, reparams: Reparams) -> Self:
         """The same posterior in other coordinates."""
         # Reparameterisations of the same kinds differ only in their arrays, and need no new trace.
-        structure: object = jax.tree.structure(dict(charts))
-        if structure == jax.tree.structure(self.charts):
-            return type(self)(self.model, self.programs, dict(charts))
-        return self.of(self.model, charts)
+        structure: object = jax.tree.structure(dict(reparams))
+        if structure == jax.tree.structure(self.reparams):
+            return type(self)(self.model, self.programs, dict(reparams))
+        return self.of(self.model, reparams)
 
     @property
     def layout(self) -> Layout:
@@ -80,9 +80,9 @@ class Posterior(eqx.Module):
         """A name for each coordinate. "_raw" marks those of a partially non-centred site."""
         names = []
         for site in self.layout.having("latent"):
-            is_noncentred = isinstance(self.charts.get(site.name), Conditional)
+            is_noncentred = isinstance(self.reparams.get(site.name), Conditional)
             stem = f"{site.name}_raw" if is_noncentred else site.name
-            names += [entry_name(stem, index) for index in np.ndindex(site.free_shape)]
+            names += [entry_name(stem, index) for index in np.ndindex(site.unconstrained_shape)]
         return names
 
     @property
@@ -98,11 +98,11 @@ class Posterior(eqx.Module):
         """Each coordinate's period, or 0 if it is no angle, and the centre of its window."""
         periods = np.zeros(self.layout.dim)
         centres = np.zeros(self.layout.dim)
-        for name, chart in self.charts.items():
-            if isinstance(chart, Circle):
+        for name, reparam in self.reparams.items():
+            if isinstance(reparam, Circle):
                 positions = self.layout.positions()[name]
-                periods[positions] = chart.period * chart.entries
-                centres[positions] = chart.centre
+                periods[positions] = reparam.period * reparam.entries
+                centres[positions] = reparam.centre
         return periods, centres
 
     def without_pointwise(self) -> list[str]:
@@ -129,8 +129,8 @@ class Posterior(eqx.Module):
         remedy = "Pass log_likelihood=False." if "pointwise" in wanted else "Pass fewer points."
         checks.output(x.size // self.layout.dim, width, remedy)
 
-        shared = self.programs, self.charts
-        return sequential.map_points(_evaluator(wanted), shared, x, width=width)
+        shared = self.programs, self.reparams
+        return row_loop.map_points(_evaluator(wanted), shared, x, width=width)
 
     def sites_at(self, x: ArrayT) -> Evaluation[ArrayT]:
         """Every entry that needs no likelihood, so that one compilation serves most callers."""
@@ -158,9 +158,9 @@ class Posterior(eqx.Module):
         self._check_shapes(arrays)
 
         with jax.enable_x64(precision.is_float64() and not self.fixes_float32):
-            program = self.model.traced(_trace_unconstrain, self.charts)
+            program = self.model.traced(_trace_unconstrain, self.reparams)
             packed = self.layout.pack(arrays)
-            x = sequential.map_points(_unconstrain, (program, self.charts), packed)
+            x = row_loop.map_points(_unconstrain, (program, self.reparams), packed)
 
         if not checks.is_traced(x) and np.isnan(x).any():
             *_, coordinate = np.argwhere(np.isnan(x))[0]
@@ -184,29 +184,29 @@ class Posterior(eqx.Module):
     def draw_prior(self, rng: np.random.Generator, filler: np.ndarray) -> np.ndarray:
         """A prior draw for each row of `filler`, which supplies the `undrawable` coordinates."""
         with self.model.precision():
-            program = self.model.traced(_trace_draw_prior, self.charts)
+            program = self.model.traced(_trace_draw_prior, self.reparams)
             rows = checks.seeds(rng, len(filler)), filler
-            draws = sequential.map_rows(_draw_prior, (program, self.charts), rows)
+            draws = row_loop.map_rows(_draw_prior, (program, self.reparams), rows)
         return np.asarray(draws, float)
 
 
-def log_density(x: Array, programs: Programs, charts: Charts) -> Array:
+def log_density(x: Array, programs: Programs, reparams: Reparams) -> Array:
     """The log density at one point."""
-    return run(programs, "total", x, charts)
+    return run(programs, "total", x, reparams)
 
 
-def tempered(x: Array, programs: Programs, charts: Charts, beta: Array) -> Array:
+def tempered(x: Array, programs: Programs, reparams: Reparams, beta: Array) -> Array:
     """The log density with all but its drawable priors raised to the power β."""
-    found = run(programs, ("prior", "total"), x, charts)
+    found = run(programs, ("prior", "total"), x, reparams)
     return beta * found["total"] + (1 - beta) * found["prior"]
 
 
-def _trace(model: Model, charts: Charts, *, float64: bool, required: bool) -> Program | None:
+def _trace(model: Model, reparams: Reparams, *, float64: bool, required: bool) -> Program | None:
     """`density.evaluate` in one precision. If that fails and is not `required`, None."""
     with jax.enable_x64(float64):
         try:
             point = shape_of([model.layout.dim])
-            return Program(functools.partial(density.evaluate, model), point, dict(charts))
+            return Program(functools.partial(density.evaluate, model), point, dict(reparams))
         except Exception as error:
             if not required:
                 return None
@@ -223,34 +223,34 @@ def _trace(model: Model, charts: Charts, *, float64: bool, required: bool) -> Pr
 
 @functools.cache
 def _evaluator(wanted: tuple[str, ...]) -> Callable[..., Evaluation]:
-    def evaluate(shared: tuple[Programs, Charts], x: Array) -> Evaluation[Array]:
-        programs, charts = shared
-        return guards.contained(lambda x: run(programs, wanted, x, charts))(x)
+    def evaluate(shared: tuple[Programs, Reparams], x: Array) -> Evaluation[Array]:
+        programs, reparams = shared
+        return guards.with_guards(lambda x: run(programs, wanted, x, reparams))(x)
 
     return evaluate
 
 
-def _trace_unconstrain(model: Model, charts: Charts) -> Program:
-    def point(packed: Array, charts: Charts) -> dict[str, Array]:
-        return density.unconstrain(model, model.layout.unpack(packed), charts)
+def _trace_unconstrain(model: Model, reparams: Reparams) -> Program:
+    def point(packed: Array, reparams: Reparams) -> dict[str, Array]:
+        return density.unconstrain(model, model.layout.unpack(packed), reparams)
 
-    return Program(point, shape_of([model.layout.size("latent")]), dict(charts))
-
-
-def _unconstrain(shared: tuple[Program, Charts], packed: Array) -> Array:
-    program, charts = shared
-    return guards.contained(lambda packed: program("x", packed, charts))(packed)
+    return Program(point, shape_of([model.layout.size("latent")]), dict(reparams))
 
 
-def _trace_draw_prior(model: Model, charts: Charts) -> Program:
-    def draw(seed: Array, filler: Array, charts: Charts) -> dict[str, Array]:
-        return density.draw_prior(model, checks.key(seed), filler, charts)
+def _unconstrain(shared: tuple[Program, Reparams], packed: Array) -> Array:
+    program, reparams = shared
+    return guards.with_guards(lambda packed: program("x", packed, reparams))(packed)
+
+
+def _trace_draw_prior(model: Model, reparams: Reparams) -> Program:
+    def draw(seed: Array, filler: Array, reparams: Reparams) -> dict[str, Array]:
+        return density.draw_prior(model, checks.key(seed), filler, reparams)
 
     seed = shape_of([2], jnp.uint32)
     filler = shape_of([model.layout.dim])
-    return Program(draw, seed, filler, dict(charts))
+    return Program(draw, seed, filler, dict(reparams))
 
 
-def _draw_prior(shared: tuple[Program, Charts], row: tuple[Array, Array]) -> Array:
-    program, charts = shared
-    return guards.contained(lambda seed, filler: program("x", seed, filler, charts))(*row)
+def _draw_prior(shared: tuple[Program, Reparams], row: tuple[Array, Array]) -> Array:
+    program, reparams = shared
+    return guards.with_guards(lambda seed, filler: program("x", seed, filler, reparams))(*row)

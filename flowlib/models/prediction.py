@@ -14,14 +14,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from flowlib.models import codes, forward, groups, guards, mistakes, sequential, sites
+from flowlib.models import codes, forward, groups, guards, mistakes, row_loop, sites
 from flowlib.models.arguments import Arguments, dotted
-from flowlib.models.charts import Pinned
 from flowlib.models.errors import ModelError
 from flowlib.models.forward import Plan
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
 from flowlib.models.program import Program
+from flowlib.models.reparams import Pinned
 from flowlib.models.sites import Layout, Role, Site
 from flowlib.runtime import checks
 
@@ -105,17 +105,17 @@ def _simulate(
 
     def summaries_of(other: Model) -> Draws:
         program = forward.trace(other, plan, values)
-        plain, _ = sequential.map_rows(_both_summaries, program, first_rows)
+        plain, _ = row_loop.map_rows(_both_summaries, program, first_rows)
         return plain
 
     with model.precision():
         program = forward.trace(model, plan, values)
         if program.code.primitives & mistakes.INDEXING:
-            plain, changed = sequential.map_rows(_both_summaries, program, first_rows)
+            plain, changed = row_loop.map_rows(_both_summaries, program, first_rows)
             mistakes.check_indices(plain, changed)
             codes.check(model, plain, summaries_of, fitted)
 
-        found = sequential.map_rows(_draws, program, rows, width=_width(model, plan.wanted))
+        found = row_loop.map_rows(_draws, program, rows, width=_width(model, plan.wanted))
 
         # A penalty that depends on a fresh draw belongs to that draw's distribution, and a forward
         # run ignores it. It depends on one if it changes with the seeds.
@@ -124,8 +124,8 @@ def _simulate(
         penalties = _penalties(model, fitted, found["data"]) if has_fresh_draws else []
         if penalties:
             reseeded = checks.seeds(rng, num_draws), values
-            terms = sequential.map_rows(_terms, program, rows)
-            reseeded_terms = sequential.map_rows(_terms, program, reseeded)
+            terms = row_loop.map_rows(_terms, program, rows)
+            reseeded_terms = row_loop.map_rows(_terms, program, reseeded)
             for name in penalties:
                 if not np.array_equal(terms[name], reseeded_terms[name], equal_nan=True):
                     raise _ignored_penalty(name, from_prior=fitted is None)
@@ -314,11 +314,11 @@ def _never_fitted(posterior: Posterior) -> dict[str, np.ndarray]:
     """For each masked latent, the entries that nothing depended on."""
     imputed = posterior.layout.imputed_latents()
     return {
-        name: chart.entries
-        for name, chart in posterior.charts.items()
-        if isinstance(chart, Pinned)
+        name: reparam.entries
+        for name, reparam in posterior.reparams.items()
+        if isinstance(reparam, Pinned)
         and name not in imputed
-        and chart.entries.shape == posterior.layout[name].shape
+        and reparam.entries.shape == posterior.layout[name].shape
     }
 
 
@@ -358,7 +358,7 @@ def _check_priors(
     seeds = checks.seeds(np.random.default_rng(0), num_draws)
     with model.precision():
         program = forward.trace(model, plan._replace(compared=suspects), first_values)
-        new_terms = sequential.map_rows(_terms, program, (seeds, first_values))
+        new_terms = row_loop.map_rows(_terms, program, (seeds, first_values))
     old_terms = fitted.evaluate("terms", first_draws)
 
     for name, argument in suspects.items():
@@ -374,15 +374,15 @@ def _check_priors(
 
 
 def _draws(program: Program, row: Row) -> dict[str, dict[str, Array]]:
-    return guards.contained(lambda *row: program(("sites", "data"), *row))(*row)
+    return guards.with_guards(lambda *row: program(("sites", "data"), *row))(*row)
 
 
 def _terms(program: Program, row: Row) -> dict[str, Array]:
-    return guards.contained(lambda *row: program("terms", *row))(*row)
+    return guards.with_guards(lambda *row: program("terms", *row))(*row)
 
 
 def _both_summaries(program: Program, row: Row) -> tuple[dict[str, Array], dict[str, Array]]:
     """The summaries as they are, and with reads that are out of range changed."""
-    plain = guards.contained(lambda *row: program("summaries", *row))
+    plain = guards.with_guards(lambda *row: program("summaries", *row))
     changed = mistakes.with_out_of_range_reads_changed(plain)
     return plain(*row), changed(*row)

@@ -108,7 +108,7 @@ class Program(eqx.Module):
     def dependent(self, wanted: str, flags: object) -> Any:
         """For each array of a result, whether it depends on any argument that `flags` marks.
 
-        `flags` is a tuple like the arguments, with a bool for each array.
+        `flags` is a pytree like the arguments, with a bool for each array.
         """
         pairs = zip(self.code.jaxpr.invars, jax.tree.leaves(flags), strict=True)
         marked = {variable for variable, is_marked in pairs if is_marked}

@@ -21,8 +21,8 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
-from flowlib.models.charts import CORRELATED, LOCATION_SCALE, unwrapped
 from flowlib.models.errors import ModelError
+from flowlib.models.reparams import CORRELATED, LOCATION_SCALE, unwrapped
 from flowlib.runtime import checks
 from flowlib.runtime.arrays import AnyArray
 
@@ -64,7 +64,7 @@ class Site(NamedTuple):
     """The number of last axes whose entries are drawn together."""
     scan: int = 0
     """1 if its first axis is the steps of a scan, −1 if that scan runs in reverse, or else 0."""
-    free_shape: tuple[int, ...] = ()
+    unconstrained_shape: tuple[int, ...] = ()
     """A latent's shape when unconstrained. A simplex of K entries has K − 1 coordinates."""
     prior: PriorKind = ""
     """What can be done with the prior of an unobserved site.
@@ -137,11 +137,11 @@ class Layout:
     @property
     def dim(self) -> int:
         """The number of coordinates in a point."""
-        return sum(math.prod(site.free_shape) for site in self.having("latent"))
+        return sum(math.prod(site.unconstrained_shape) for site in self.having("latent"))
 
     def split(self, x: ArrayT) -> dict[str, ArrayT]:
         """Each latent's coordinates, from points shaped (..., dim)."""
-        return _cut(x, {site.name: site.free_shape for site in self.having("latent")})
+        return _cut(x, {site.name: site.unconstrained_shape for site in self.having("latent")})
 
     def positions(self) -> dict[str, np.ndarray]:
         """The index in a point of each coordinate of each latent."""
@@ -480,7 +480,8 @@ def _describe(message: Message, reversed_sites: set[str], predicting: bool) -> l
 
 
 def _describe_sample(message: Message, is_reversed: bool, predicting: bool) -> Site:
-    name, fn = message["name"], message["fn"]
+    name = message["name"]
+    fn = message["fn"]
     shape = jnp.shape(message["value"])
     site = Site(name, "latent", shape, _plates(message, shape, fn.event_dim), fn.event_dim)
     if STEP in message["infer"]:
@@ -507,7 +508,7 @@ def _describe_sample(message: Message, is_reversed: bool, predicting: bool) -> S
 
     has_location_and_scale = isinstance(unwrapped(fn), LOCATION_SCALE + CORRELATED)
     return site._replace(
-        free_shape=tuple(bijection(message).inverse_shape(shape)),
+        unconstrained_shape=tuple(bijection(message).inverse_shape(shape)),
         location_scale=site.prior == "drawable" and has_location_and_scale,
         support=entry_support(fn),
     )

@@ -1,6 +1,6 @@
 """For code above the core that needs more of a target's model than the protocol gives."""
 
-from flowlib.models.density import Charts
+from flowlib.models.density import Reparams
 from flowlib.models.interface import NumPyroPosterior
 from flowlib.targets.base import Target
 
@@ -10,12 +10,12 @@ def posterior_of(target: Target) -> NumPyroPosterior | None:
     return target.posterior if isinstance(target.posterior, NumPyroPosterior) else None
 
 
-def in_charts(target: Target, charts: Charts) -> Target:
+def in_reparams(target: Target, reparams: Reparams) -> Target:
     """A model's posterior in these coordinates. A plain target has no others."""
     posterior = posterior_of(target)
-    if posterior is None or not (charts or posterior.charts):
+    if posterior is None or not (reparams or posterior.reparams):
         return target
-    return Target.of_posterior(posterior.with_charts(charts))
+    return Target.of_posterior(posterior.with_reparams(reparams))
 
 
 def check_no_arguments(args: object, kwargs: object) -> None:

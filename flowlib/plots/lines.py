@@ -109,7 +109,8 @@ def _plot(axes: Axes, lines: Mapping[str, Line]) -> None:
         if share_a_method:
             line_colour, dashes = LINE_STYLES[index % len(LINE_STYLES)]
         else:
-            line_colour, dashes = colour(method), "-"
+            line_colour = colour(method)
+            dashes = "-"
         rows = np.atleast_2d(y)
         width = 1.6 if len(rows) == 1 else 0.9
         drawn = axes.plot(x, rows.T, dashes, color=line_colour, linewidth=width)

@@ -49,10 +49,12 @@ def data(target: Target) -> Html:
         return page.text("This model has no observed site to draw.")
 
     ylabel, y = next(iter(observed.items()))
-    xlabel, x = "row", np.arange(y.size)
+    xlabel = "row"
+    x = np.arange(y.size)
     for name, argument in constants(posterior.model, observed).items():
         if argument.shape == y.shape:
-            xlabel, x = name, argument
+            xlabel = name
+            x = argument
             break
 
     figure, axes = page.panel(xlabel, ylabel, width=6, height=2.4)
@@ -147,7 +149,7 @@ def _marginal(groups: Groups, pooled: np.ndarray, column: int, name: str) -> Htm
 
 
 def table(draws: np.ndarray, names: Sequence[str], prior_draws: np.ndarray, title: str) -> Html:
-    """Each parameter's mean, deviation and 90% interval, and how far the data narrow it.
+    """Each parameter's mean, standard deviation and 90% interval, and how far the data narrow it.
 
     Args:
         draws: Of the posterior, shaped (n, parameters).

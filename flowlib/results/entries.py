@@ -181,7 +181,7 @@ def circle_of(entry: Entry, periods: Mapping[str, np.ndarray]) -> Circle | None:
 def unwrapped(angles: np.ndarray, circle: Circle) -> np.ndarray:
     """The angles, each moved by whole periods to within half a period of their circular mean.
 
-    Draws on both sides of a bound then have a sensible mean, deviation and histogram.
+    Draws on both sides of a bound then have a sensible mean, standard deviation and histogram.
     """
     low, period = circle
     unit_vectors = np.exp(2j * np.pi * (angles - low) / period)

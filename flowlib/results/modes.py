@@ -128,8 +128,9 @@ def _weight_error(members: np.ndarray) -> float:
 
 
 def mode_table(modes: Sequence[Mode], labels: Labels | None = None) -> Table:
-    """Each mode's weight, and its mean and deviation in the entries that best tell them apart."""
-    shown, hidden = modes[:MODES_SHOWN], modes[MODES_SHOWN:]
+    """Each mode's weight, and its mean and sd in the entries that best tell them apart."""
+    shown = modes[:MODES_SHOWN]
+    hidden = modes[MODES_SHOWN:]
     sites = modes[0].sites
     description = modes[0].description
     columns = _most_different_entries(shown)
@@ -165,7 +166,7 @@ def _most_different_entries(modes: Sequence[Mode]) -> list[Entry]:
 
 
 def _contrast(draws_by_mode: list[np.ndarray]) -> np.ndarray:
-    """For each entry, the range of the modes' means over their mean deviation; −1 if constant."""
+    """For each entry, the range of the modes' means over their mean sd; −1 if constant."""
     with np.errstate(all="ignore"):
         within = np.mean([draws.std(0) for draws in draws_by_mode], axis=0)
         between = np.ptp([draws.mean(0) for draws in draws_by_mode], axis=0)

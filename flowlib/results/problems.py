@@ -13,8 +13,8 @@ MIN_ESS = 400  # effective draws in the bulk; the tails need half as many
 R_HAT_ALLOWANCE = 0.005  # added to the limit for each tenfold increase in entries, past ten
 
 MAX_ROUNDED = 0.002  # the share of draws in which a site's value may round to its bound
-# With jumps, the share of trajectories that may diverge. A few do wherever a flow squeezes the gap
-# between two modes into a thin wall, and a chain that cannot cross that by NUTS does so by a jump.
+# With jumps, the share of trajectories that may diverge. A few do wherever a flow compresses the
+# region between two modes, which makes its curvature too high for NUTS. A jump crosses it instead.
 RARE_DIVERGENCES = 0.005
 
 
@@ -112,7 +112,7 @@ def _high_r_hat(diagnostics: Mapping[str, Convergence]) -> list[Problem]:
 
 
 def _low_ess(diagnostics: Mapping[str, Convergence]) -> list[Problem]:
-    # The tails' size is doubled, so that one limit serves both.
+    # The tail ESS is doubled, so that one limit serves both.
     shortfalls = {
         site: MIN_ESS - np.fmin(convergence.ess_bulk, 2 * convergence.ess_tail)
         for site, convergence in diagnostics.items()

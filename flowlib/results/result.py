@@ -206,7 +206,7 @@ class Result:
         return Summary.of(self._title(), messages, tables, self._footnotes())
 
     def table(self, labels: Labels | None = None) -> "pandas.DataFrame":
-        """Every entry's mean, deviation, quantiles and diagnostics, as a pandas `DataFrame`.
+        """Every entry's mean, sd, quantiles and diagnostics, as a pandas `DataFrame`.
 
         It is over all modes together. Each of `modes` has a `table` of its own.
 
@@ -353,7 +353,7 @@ class Result:
         if self.target is None:
             return self
         target_signature = signature.of(self.target, self.unconstrained)
-        return dataclasses.replace(self.holding(None), signature=target_signature)
+        return dataclasses.replace(self.with_unchecked_target(None), signature=target_signature)
 
     def with_target(self, target: Target) -> "Result":
         """The result with its model again, as after it has come from a file or another process.
@@ -365,11 +365,13 @@ class Result:
         """
         target_signature = self.without_target().signature
         assert target_signature is not None
-        return self.holding(signature.matching(check_target(target), target_signature))
+        return self.with_unchecked_target(
+            signature.matching(check_target(target), target_signature)
+        )
 
-    def holding(self, target: Target | None) -> "Result":
+    def with_unchecked_target(self, target: Target | None) -> "Result":
         """`with_target` with no check: for a target known to be right, and in these coordinates."""
-        folded = None if self.folded is None else self.folded.holding(target)
+        folded = None if self.folded is None else self.folded.with_unchecked_target(target)
         return dataclasses.replace(self, target=target, stored=self.sites, folded=folded)
 
     # How samplers build a result.
@@ -384,7 +386,7 @@ class Result:
         num_gradients: int,
         notes: tuple[str, ...],
     ) -> "Result":
-        """A result with no draws yet, to which a sampler adds them with `lengthened`."""
+        """A result with no draws yet, to which a sampler adds them with `with_more_draws`."""
         return Result(
             method=method,
             target=target,
@@ -488,11 +490,11 @@ class Result:
         if self.num_divergences <= RARE_DIVERGENCES * num_trajectories:
             return (
                 f"{count} That is too few to bias the draws, since the chains also move by "
-                "independent proposals from the flow, which cannot diverge."
+                "independence proposals from the flow, which cannot diverge."
             )
         return (
-            f"{count} That does not bias the draws: the flow's importance weights are even, so its "
-            "independent proposals reach the regions that trajectories cannot enter."
+            f"{count} That does not bias the draws: the flow's importance weights vary little, so "
+            "its independence proposals reach the regions that trajectories cannot enter."
         )
 
     def __repr__(self) -> str:

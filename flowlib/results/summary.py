@@ -19,7 +19,7 @@ Table = list[tuple[str, ...]]
 """Rows of text, of which the first is the header."""
 
 ROWS_PER_SITE = 12  # entries that are shown by default; one more row stands for the rest
-SD_DIGITS = 3  # significant digits of a deviation; the mean and quantiles end at the same place
+SD_DIGITS = 3  # significant digits of an sd; the mean and quantiles end at the same place
 PLAIN_PLACES = range(-5, 8)  # decimal places outside which numbers are written with exponents
 MAX_DIGITS = 16  # after the leading one, which is all that float64 holds
 
@@ -170,7 +170,7 @@ def data_frame(
 
 
 def _statistics(columns: np.ndarray) -> np.ndarray:
-    """A row for each column of draws: its mean, its deviation and three quantiles."""
+    """A row for each column of draws: its mean, its standard deviation and three quantiles."""
     with np.errstate(invalid="ignore"):
         low, median, high = np.quantile(columns, [0.05, 0.5, 0.95], axis=0)
         rows = np.column_stack([columns.mean(0), columns.std(0), low, median, high])
@@ -190,7 +190,7 @@ def naming_of(
 
 
 def moments(draws: np.ndarray) -> Moments:
-    """The mean, the deviation and a 90% interval, with digits enough to resolve the deviation."""
+    """The mean, the standard deviation and a 90% interval, with digits enough to resolve them."""
     if is_constant(draws):
         value = f"{constant_value(draws):.10g}"
         return Moments(value, "0", value, value)

@@ -9,12 +9,13 @@ import decimal
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from flowlib.runtime.arrays import AnyArray
 
 # Limits that turn a mistyped size into an error, before it exhausts the memory or runs for days.
 MAX_DIM = 10_000
@@ -150,7 +151,7 @@ def to_numpy(value: object) -> np.ndarray:
     return array
 
 
-def floats(name: str, value: object) -> Any:
+def floats(name: str, value: object) -> AnyArray:
     """A floating-point array. Its precision is kept, and a traced value stays traced."""
     if isinstance(value, np.ndarray) and value.size > MAX_VALUES:
         raise ValueError(f"{name} is past the limit of {MAX_VALUES:,} numbers. Pass fewer.")
@@ -169,7 +170,7 @@ def floats(name: str, value: object) -> Any:
     )
 
 
-def finite(name: str, value: object) -> Any:
+def finite(name: str, value: object) -> AnyArray:
     """A floating-point array with no NaN or inf, as far as can be told outside tracing."""
     array = floats(name, value)
     if not is_traced(array) and not np.isfinite(np.asarray(array)).all():
@@ -177,7 +178,7 @@ def finite(name: str, value: object) -> Any:
     return array
 
 
-def points(name: str, value: object, dim: int) -> Any:
+def points(name: str, value: object, dim: int) -> AnyArray:
     """Points of shape (..., dim). In one dimension a bare number is a point."""
     array = floats(name, value)
     if array.shape == () and dim == 1:
@@ -230,7 +231,7 @@ def is_number_list(value: object) -> bool:
     return all(isinstance(item, int | float | np.number | np.bool_) for item in value)
 
 
-def sites(given: object, names: Sequence[str]) -> dict[str, Any]:
+def sites(given: object, names: Sequence[str]) -> dict[str, AnyArray]:
     """The values of these named sites, as floating-point arrays."""
     if not isinstance(given, Mapping):
         raise TypeError(f"sites must be a dict; got {_brief(given)}. Give one array for each name.")

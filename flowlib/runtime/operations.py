@@ -16,6 +16,8 @@ FACTORISATIONS = frozenset({
     "cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu", "qr",
     "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve",
 })  # fmt: skip
+# The operations that may run for ever or raise. A custom derivative may hide either kind.
+HAZARDS = frozenset({"while", "pure_callback", "custom_vjp_call"})
 VIEWS = frozenset({"broadcast_in_dim", "iota", "reshape", "squeeze", "convert_element_type"})
 SLICES = frozenset({"dynamic_slice", "slice", "gather"})
 
@@ -82,7 +84,7 @@ def cost(log_density: Callable[[Array], Array], dim: int) -> float:
     """About how many multiplications a density takes at one point.
 
     Budgets are set by this and not by a clock, so that results repeat. Work on the data alone is
-    left out, since it is not done again for each point.
+    left out, since a sampler does it only once if there is much of it.
     """
     point = jax.ShapeDtypeStruct((dim,), jax.dtypes.canonicalize_dtype(float))
     traced = jax.make_jaxpr(lambda x: log_density(x))(point)

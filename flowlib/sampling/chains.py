@@ -126,7 +126,7 @@ def advance(
 
 
 def gradients(info: Info, num_proposals: int) -> int:
-    """What these transitions cost, if each also weighed this many proposals."""
+    """What these transitions cost, if each also evaluated the density at this many proposals."""
     densities = info.n_steps.size * num_proposals
     return int(info.n_steps.sum()) + math.ceil(densities / DENSITIES_PER_GRADIENT)
 
@@ -214,7 +214,8 @@ def _chunk_of_groups(kernel: MarkovKernel, chunk: Chunk, groups: Groups) -> tupl
         return batching.vmap(lambda group: _chunk_of_one_group(kernel, chunk, group), groups)
 
     # Each device runs its own loops, so none waits for another until the end.
-    whole, split = PartitionSpec(), PartitionSpec("batch")
+    whole = PartitionSpec()
+    split = PartitionSpec("batch")
     on_all_devices = jax.shard_map(
         on_one_device,
         mesh=devices.mesh_for(len(groups.positions)),

@@ -36,7 +36,7 @@ def check_bijective(log_dets: AnyArray) -> None:
         )
 
 
-def cut_off(target: Target, flow: Flow) -> list[Problem]:
+def mass_beyond_bounds(target: Target, flow: Flow) -> list[Problem]:
     """A problem if the target still has mass just outside any `Bounds` layer of the flow."""
     if not parts_of(flow, Bounds):
         return []

@@ -17,7 +17,8 @@ from flowlib.sampling.tuning import Tuning
 from flowlib.sampling.warmup import Sampler, warm_up
 from flowlib.targets.base import Target, check_start, check_target, pullback
 
-MAX_WARMUP, MAX_TREE_DEPTH = 1_000_000, 20
+MAX_WARMUP = 1_000_000
+MAX_TREE_DEPTH = 20
 FIRST_STEP_SIZE = 0.4
 START_SCALES = (1, 0.1, 10, 100, 1e4)  # tried in turn until some point has a finite density
 LEAST_TRIED = 32  # starting points at each scale
@@ -103,7 +104,8 @@ def extend(
     rng: np.random.Generator, result: Result, num_samples: int, progress_bar: bool
 ) -> Result:
     """A result of `nuts` or `neutra` with more draws."""
-    target, flow = result.require_target("extend"), result.flow
+    target = result.require_target("extend")
+    flow = result.flow
     sampler = _from_plain(result.chains, target, flow)
     jumps = sampler.kernel.jumps
     with progress(result.method, num_samples, progress_bar) as advance:
@@ -126,7 +128,7 @@ def extend(
 
     problems = findings.divergences(result.stats, proposed) + findings.low_bfmi(result.stats)
     if flow is not None:
-        problems += coverage.cut_off(target, flow)
+        problems += coverage.mass_beyond_bounds(target, flow)
     return dataclasses.replace(result, findings=tuple(problems))
 
 
@@ -154,7 +156,8 @@ def _sample(
     progress_bar: bool,
 ) -> Result:
     """Warm the chains up, and then extend a result that has no draws yet."""
-    rng, flow = checks.generator(key), kernel.flow
+    rng = checks.generator(key)
+    flow = kernel.flow
     num_chains, num_samples = check_sizes(target, num_chains, num_samples)
     most_warmup = min(MAX_WARMUP, checks.MAX_VALUES // (num_chains * target.dim))
     num_warmup = checks.count("num_warmup", num_warmup, least=0, most=most_warmup)

@@ -11,7 +11,7 @@ from scipy.special import logsumexp, softmax
 from flowlib.flows.base import Flow
 from flowlib.results.problems import Problem
 from flowlib.runtime import checks
-from flowlib.sampling.coverage import check_bijective, cut_off
+from flowlib.sampling.coverage import check_bijective, mass_beyond_bounds
 from flowlib.sampling.weights import MAX_PARETO_K, efficiency, pareto_k, systematic
 from flowlib.targets.base import Target, check_start, check_target, nowhere_finite
 
@@ -129,7 +129,7 @@ def importance_sample(key: Array, target: Target, flow: Flow, n: int) -> Weighte
     with jax.enable_x64(True):
         x, log_q = jax.device_get(flow.sample_and_log_prob(key, n))
         check_bijective(log_q)
-        findings = cut_off(target, flow)
+        findings = mass_beyond_bounds(target, flow)
         x = np.nan_to_num(x)
         log_weights = _log_weights(target, x, log_q)
 
@@ -156,8 +156,8 @@ def _log_weights(target: Target, x: np.ndarray, log_q: np.ndarray) -> np.ndarray
         )
 
     # A masked discrete latent has no prior, so summing it out multiplies the whole density by a
-    # constant, which would show in the evidence. If the factor is not constant then `log_surplus`
+    # constant, which would show in the evidence. If the factor varies then `log_excess_mass`
     # is NaN, and the evidence is left as the integral of the density as NumPyro has it.
     if target.posterior is not None:
-        log_weights -= np.nan_to_num(target.posterior.log_surplus(x[is_finite]))
+        log_weights -= np.nan_to_num(target.posterior.log_excess_mass(x[is_finite]))
     return log_weights

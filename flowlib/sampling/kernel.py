@@ -12,7 +12,6 @@ flow, z is the target's own space. One transition is:
 Each of the two leaves p invariant, so the draws are right whatever the flow is.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -27,7 +26,7 @@ from flowlib.runtime.arrays import select
 from flowlib.sampling import trees
 from flowlib.sampling.trees import Point, Tree
 from flowlib.sampling.tuning import Tuning
-from flowlib.targets.base import pulled_back
+from flowlib.targets.base import Pullback
 from flowlib.targets.density import Density
 
 Column = TypeVar("Column", Array, np.ndarray)
@@ -68,9 +67,8 @@ class Kernel(eqx.Module):
 
     def transitions(self, dim: int) -> "Transitions":
         """The moves, as `chains.advance` asks for them inside its compiled code."""
-        log_density = self.density.for_a_loop(dim)
-        if self.flow is not None:
-            log_density = functools.partial(pulled_back, log_density=log_density, flow=self.flow)
+        density = self.density if self.flow is None else Pullback(self.density, self.flow)
+        log_density = density.for_a_loop(dim)
         traced_once = jax.jit(lambda z: log_density(z))
         return Transitions(self, traced_once)
 
@@ -91,7 +89,8 @@ class Transitions(NamedTuple):
     ) -> tuple[Point, Tuning, Info]:
         """The chain's transition number `index`."""
         jump_key, tree_key = jax.random.split(key)
-        proposed, probability = jnp.array(-jnp.inf), jnp.array(0.0)
+        proposed = jnp.array(-jnp.inf)
+        probability = jnp.array(0.0)
         if self.kernel.jumps:
             point, proposed, probability = self._jump(jump_key, point)
 

@@ -24,7 +24,8 @@ from flowlib.sampling.tuning import Tuning
 BLOCK = 250  # transitions between two updates of the progress bar
 # Stan shrinks a window's variances toward 10⁻³, with the weight of five draws. Here that is 10⁻³ of
 # the last estimate, so that the units of a coordinate do not matter.
-SHRINKAGE_TARGET, SHRINKAGE_DRAWS = 1e-3, 5
+SHRINKAGE_TARGET = 1e-3
+SHRINKAGE_DRAWS = 5
 
 GOOD_JUMPS = 0.75  # a rate of acceptance at which jumps alone give nearly independent draws
 TREE_BUDGET = 8  # with such jumps, the gradients that trees may take for each draw
@@ -46,7 +47,9 @@ class Sampler(NamedTuple):
         self, rng: np.random.Generator, num_steps: int, advance: Advance
     ) -> tuple["Sampler", Trace]:
         """The chains after some more transitions, and those transitions."""
-        kernel, positions, tuning = self.kernel, self.positions, self.tuning
+        kernel = self.kernel
+        positions = self.positions
+        tuning = self.tuning
         work = self.cost * (2**kernel.max_tree_depth / kernel.tree_period + kernel.jumps)
         traces = []
         for done in range(0, num_steps, BLOCK):
@@ -66,7 +69,8 @@ def warm_up(
     rng: np.random.Generator, sampler: Sampler, num_warmup: int, advance: Advance
 ) -> tuple[Sampler, int]:
     """The chains once they are tuned, and the gradients that this took."""
-    num_gradients, period = 0, 1
+    num_gradients = 0
+    period = 1
     for size, sets_mass in _windows(num_warmup):
         # Jumps serve to estimate the mass, but only trees can tune the step size.
         sampler = sampler.with_tree_period(period if sets_mass else 1)

@@ -87,7 +87,8 @@ class Calibration:
 
         excesses = self.cumulative(self.density_ranks) - self.levels
         worst = np.abs(excesses).argmax()
-        level, excess = self.levels[worst], excesses[worst]
+        level = self.levels[worst]
+        excess = excesses[worst]
         if abs(excess) > self.band:
             code = "overconfident" if excess < 0 else "underconfident"
             message = f"{level:.0%} regions hold the truth {level + excess:.0%} of the time"

@@ -47,7 +47,7 @@ class Embedding(Part):
     def __call__(self, arrays: Sequence[Array]) -> Array:
         if self.code is None:
             raise ValueError("This flow lacks its embedding. Call flow.with_embedding(network).")
-        network = self.code.holding(self.weights)
+        network = self.code.with_weights(self.weights)
         batch = [array[None] for array in arrays]
         return jnp.ravel(network(*batch))
 

@@ -94,7 +94,7 @@ def fit_posterior(
         validation_fraction: The share of the rows that a single network holds out; by default
             250 rows, within 5% to 25%. With 0 the posterior is not widened.
         patience: The validations, 100 steps apart, with no gain after which training ends early;
-            by default a third of them.
+            by default a third of them, and at least 8 for a single network.
         checkpoint: A file that keeps the state of training. If the run is killed, the same call
             resumes it.
         callback: Called as `callback(step, flow)` every 100 steps with the posterior so far, which
@@ -189,7 +189,8 @@ def fit_posterior(
         progress_bar=progress_bar,
     )
 
-    spread, blur = 1.0, 0.0
+    spread = 1.0
+    blur = 0.0
     if recipe.widens:
         spread, blur = widening.choose(recipe.separate(fit.flow), folds, optimism)
     return dataclasses.replace(fit, flow=as_flow(fit.flow, spread, blur))

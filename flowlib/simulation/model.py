@@ -86,7 +86,7 @@ class ConditionalFlow(Part):
             raise ValueError(f"x holds {len(rows)} observations, and given takes one. Pass x[0].")
         condition = self._conditions(rows).at(0)
 
-        times = self.path.warp(np.linspace(0, 1, INITIAL_STEPS + 1)).astype(np.float32)
+        times = self.path.time_at(np.linspace(0, 1, INITIAL_STEPS + 1)).astype(np.float32)
         coarse = ContinuousFlow(ConditionedField(self.path, self.trunk, condition.encoded), times)
 
         # The grid is refined until it is accurate for these points, some of which are in the tails.

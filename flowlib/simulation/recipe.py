@@ -32,12 +32,15 @@ MAX_FOLD_ROWS = 192  # of each fold, the rows on which its network is validated
 
 # One network holds out enough rows to estimate its coverage, within these shares of all the rows.
 WANTED_HELD_OUT = 250
-MIN_HELD_OUT_SHARE, MAX_HELD_OUT_SHARE = 0.05, 0.25
+MIN_HELD_OUT_SHARE = 0.05
+MAX_HELD_OUT_SHARE = 0.25
 
-# The margin of the bounds, in spreads of the prior. Whatever mass a flow puts past a bound is piled
-# into its margin, and with few simulations that is much. So the margin is 50 / n, within limits.
+# The margin is the strip just inside a bound, into which `Bounds` compresses whatever mass a flow
+# puts beyond it. With few simulations that mass is large. So the margin's width is 50 / n of the
+# prior's standard deviation, within limits.
 MARGIN_ROWS = 50
-MIN_MARGIN, MAX_MARGIN = 0.02, 0.15
+MIN_MARGIN = 0.02
+MAX_MARGIN = 0.15
 
 Validator = Callable[[Model], float]
 """The validation loss of the weights so far."""

@@ -34,7 +34,8 @@ BATCHES_PER_ROUND = 5
 
 # The runs that are kept out of the last fit, to check its calibration.
 CALIBRATION_SHARE = 0.08
-MIN_CALIBRATION_RUNS, MAX_CALIBRATION_RUNS = 10, 200
+MIN_CALIBRATION_RUNS = 10
+MAX_CALIBRATION_RUNS = 200
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -212,7 +213,8 @@ def _last_fit(
     round_of_run: np.ndarray,
 ) -> SequentialFit:
     """The result of a study whose simulations are all made."""
-    runs, layout = study.runs, study.layout
+    runs = study.runs
+    layout = study.layout
     usable = study.usable()
     wanted = max(round(CALIBRATION_SHARE * len(round_of_run)), MIN_CALIBRATION_RUNS)
     num_held_out = min(wanted, MAX_CALIBRATION_RUNS, len(usable) // 3)

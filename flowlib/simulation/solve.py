@@ -248,14 +248,14 @@ def _integrate(
 ) -> Array:
     """Solve from one end of the path to the other. A solve that fails gives NaN.
 
-    The solver's own time u runs between 0 and 1. The path's time is t = `path.warp(u)`, which
+    The solver's own time u runs between 0 and 1. The path's time is t = `path.time_at(u)`, which
     slows down where detail forms.
     """
     import diffrax  # slow to import
 
     def field_in_u(u: ArrayLike, state: Array, args: None) -> Array:
         u = jnp.asarray(u, state.dtype)
-        t, dt_du = jax.jvp(path.warp, (u,), (jnp.ones_like(u),))
+        t, dt_du = jax.jvp(path.time_at, (u,), (jnp.ones_like(u),))
         return dt_du * field(t, state)
 
     # With no limit, the steps grow so long in the smooth early part that they skip the late detail.

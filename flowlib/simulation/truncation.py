@@ -117,7 +117,8 @@ class Region(NamedTuple):
         Args:
             rng: For the clustering, and for the draws that set the level.
             theta: Draws of the posterior.
-            widened: The factor by which that posterior is already widened. It counts as room.
+            widened: The factor by which that posterior is already widened. The region is
+                inflated that much less.
         """
         from scipy.cluster.vq import kmeans2  # slow to import
 

@@ -108,7 +108,7 @@ def _to_base(shared: tuple[Model, Committee], row: Array) -> Array:
         middle = state + length / 2 * solve.joint(field, start, state, probe)
         return state + length * solve.joint(field, interval.mean(), middle, probe), None
 
-    times = network.path.warp(np.linspace(1, 0, NUM_STEPS + 1)).astype(np.float32)
+    times = network.path.time_at(np.linspace(1, 0, NUM_STEPS + 1)).astype(np.float32)
     intervals = jnp.column_stack([times[:-1], times[1:]])
     state, _ = jax.lax.scan(midpoint_step, jnp.append(draw, 0), intervals)
 

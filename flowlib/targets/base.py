@@ -1,5 +1,6 @@
 """Unnormalised log densities on ℝᵈ, and their pullback through a flow."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import equinox as eqx
@@ -13,14 +14,13 @@ from flowlib.flows.base import Flow, check_flow, forward_point, inverse_point
 from flowlib.flows.bounds import Bounds
 from flowlib.flows.parts import assemble, parts_of
 from flowlib.runtime import batching, checks, operations
-from flowlib.targets.density import Arguments, Density, Formula, to_leaves
+from flowlib.runtime.arrays import AnyArray
+from flowlib.targets.density import Arguments, Density, Formula, from_leaves, to_leaves
 from flowlib.targets.posterior import Coordinates, Description, Posterior, Sites
 from flowlib.targets.traced import Traced
 
 CHECKED_POINTS = 8  # at which a model's density is compared with NumPyro's own
-# See `_guarded_if_needed`. A custom reverse-mode derivative can hide either of the others.
-NEED_GUARDS = frozenset({"while", "pure_callback", "custom_vjp_call"})
-MUCH_WORK_ON_DATA = 1e5  # multiplications
+MUCH_WORK_ON_DATA = 1e5  # multiplications; see `_guarded_if_needed`
 
 
 class Target(eqx.Module):
@@ -154,7 +154,7 @@ class Target(eqx.Module):
         numbers = np.arange(checks.draws("n", n, self.dim), dtype=np.uint32)
         return batching.map_points(_draw, (self.sampler, checks.default_key(key)), numbers[:, None])
 
-    def constrain(self, x: ArrayLike) -> dict[str, Array]:
+    def constrain(self, x: ArrayLike) -> dict[str, AnyArray]:
         """The named sites at points x shaped (..., dim). A plain target has the one site "x"."""
         points = checks.points("x", x, self.dim)
         if self.posterior is None:
@@ -162,10 +162,11 @@ class Target(eqx.Module):
         sites = self.posterior.constrain(points)
         return {name: jax.device_put(values) for name, values in sites.items()}
 
-    def unconstrain(self, sites: Mapping[str, ArrayLike]) -> Array:
+    def unconstrain(self, sites: Mapping[str, ArrayLike]) -> AnyArray:
         """The points at which `constrain` gives these sites."""
         if self.posterior is None:
-            return checks.points("sites['x']", checks.sites(sites, ["x"])["x"], self.dim)
+            x = checks.sites(sites, ["x"])["x"]
+            return checks.points("sites['x']", x, self.dim)
         return jax.device_put(self.posterior.unconstrain(sites))
 
     def noncentred(self) -> "Target | None":
@@ -231,12 +232,30 @@ def pullback(target: Target, flow: Flow) -> Target:
     check_target(target).check_flow(flow)
     sampler = None if target.sampler is None else Formula(_pulled_draw, (target.sampler, flow))
     return Target.of_density(
-        Formula(pulled_back, (target.density, flow)),
+        Pullback(target.density, flow),
         target.dim,
         f"pullback of {target.name}",
         log_normalizer=target.log_normalizer,
         sampler=sampler,
     )
+
+
+class Pullback(Density):
+    """A density on x, as a density on the z of x = Φ(z)."""
+
+    density: Density
+    flow: Flow
+
+    def __call__(self, z: Array) -> Array:
+        return pulled_back(z, self.density, self.flow)
+
+    @property
+    def arguments(self) -> Arguments:
+        return from_leaves((self.density, self.flow))
+
+    def for_a_loop(self, dim: int) -> Callable[[Array], Array]:
+        log_density = self.density.for_a_loop(dim)
+        return functools.partial(pulled_back, log_density=log_density, flow=self.flow)
 
 
 def pulled_back(z: Array, log_density: Callable[[Array], Array], flow: Flow) -> Array:
@@ -314,7 +333,7 @@ def _guarded_if_needed(density: Traced) -> Density:
     """
     jaxpr = density.trace.code.jaxpr
     if not (
-        operations.primitives(jaxpr) & NEED_GUARDS
+        operations.primitives(jaxpr) & operations.HAZARDS
         or operations.factorises_a_batch(jaxpr)
         or operations.cost_on_data(jaxpr) > MUCH_WORK_ON_DATA
     ):

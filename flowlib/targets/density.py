@@ -78,7 +78,7 @@ class Static:
 
 def value_at(density: Density, x: Array) -> Array:
     """The log density at one point, which is −inf if that point is at infinity."""
-    return jnp.where(jnp.isinf(x).any(), -jnp.inf, density(x))
+    return jnp.where(jnp.isinf(x).any(), -jnp.inf, density(x.astype(float)))
 
 
 def to_leaves(args: Sequence[object]) -> Arguments:

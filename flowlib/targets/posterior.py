@@ -105,8 +105,11 @@ class Posterior(Protocol):
 
     # After sampling.
 
-    def log_surplus(self, x: np.ndarray) -> float:
-        """By how much the density's integral exceeds the evidence, given some draws."""
+    def log_excess_mass(self, x: np.ndarray) -> float:
+        """The log of the density's integral over the evidence, given some draws.
+
+        It is zero unless a discrete site is masked, whose values are then summed with no prior.
+        """
 
     def predict(
         self,

@@ -2,8 +2,7 @@
 
 `jax.jit` traces a function at its first call and never looks again, so a global that changes later
 is seen by some compilations and not by others. To keep a target one distribution, its function is
-traced when the target is made, once in each precision, and every compilation calls that trace. JAX
-runs it, with no equation changed.
+traced when the target is made, once in each precision, and every compilation calls that trace.
 """
 
 import contextlib
@@ -12,6 +11,8 @@ import gc
 import hashlib
 import numbers
 import secrets
+import types
+import weakref
 from collections.abc import Callable, Iterator
 
 import equinox as eqx
@@ -37,7 +38,8 @@ class Code:
     digest: str
     """Of the text that XLA would be given for the value and its gradient."""
     unique: str
-    """Empty, or a random mark if that text does not tell all, as when it calls Python."""
+    """Usually empty. It is a random mark, so that no other target shares the compilation, where
+    the text does not settle what is computed, as when the function calls back to Python."""
 
 
 class Trace(eqx.Module):
@@ -99,7 +101,8 @@ class Traced(Density):
 
     def __reduce__(self) -> tuple[object, ...]:
         """A trace cannot be pickled, so the process that receives the function traces it again."""
-        then, now = self.trace, Traced.of(self.function, self.dim, self.args).trace
+        then = self.trace
+        now = Traced.of(self.function, self.dim, self.args).trace
         if then.code.digest != now.code.digest or not all(
             np.array_equal(old, new, equal_nan=True)
             for old, new in zip(then.constants, now.constants, strict=True)
@@ -125,17 +128,27 @@ def _trace(function: Callable[..., Array], dim: int | None, args: Arguments) -> 
     of_other_precision = NUMBERS_32 if precision.is_float64() else NUMBERS_64
     # A wrong conversion shows as a constant of the other precision, or as a clash of types.
     with contextlib.suppress(TypeError, ValueError):
-        closed = _copying_constants(_to_jaxpr(function, dim, args))
-        if not any(array.dtype.name in of_other_precision for array in _numpy_constants(closed)):
+        closed = _to_jaxpr(function, dim, args)
+        suspects = [
+            weakref.ref(array)
+            for array in _numpy_constants(closed)
+            if array.dtype.name in of_other_precision
+        ]
+        if not suspects:
             return _lifting_constants(closed)
+
+        # The data may simply be float32. If a conversion goes with this trace, no other held it.
+        del closed
+        gc.collect()
+        if all(suspect() is None for suspect in suspects):
+            return _lifting_constants(_to_jaxpr(function, dim, args))
     jax.clear_caches()
     gc.collect()
-    return _lifting_constants(_copying_constants(_to_jaxpr(function, dim, args)))
+    return _lifting_constants(_to_jaxpr(function, dim, args))
 
 
 def _to_jaxpr(function: Callable[..., Array], dim: int | None, args: Arguments) -> ClosedJaxpr:
-    if isinstance(function, jax.stages.Wrapped):  # by `jax.jit`, which may hold an older trace
-        function = getattr(function, "__wrapped__", function)
+    function = _without_jit(function)
 
     def call(args: Arguments, x: Array) -> object:
         output = function(x, *from_leaves(args))
@@ -147,8 +160,18 @@ def _to_jaxpr(function: Callable[..., Array], dim: int | None, args: Arguments) 
     return jax.make_jaxpr(call)(jax.tree.map(_like, args), point)
 
 
+def _without_jit(function: Callable[..., Array]) -> Callable[..., Array]:
+    """The function that `jax.jit` wraps, if it does. The wrapper may hold an older trace."""
+    if isinstance(function, types.MethodType):
+        return types.MethodType(_without_jit(function.__func__), function.__self__)
+    if isinstance(function, jax.stages.Wrapped):
+        return getattr(function, "__wrapped__", function)
+    return function
+
+
 def _lifting_constants(closed: ClosedJaxpr) -> Trace:
     """A trace that takes its constants as its first arguments, so that its code holds no data."""
+    closed = _copying_constants(closed)
 
     def call(constants: list[Array], *inputs: Array) -> list[Array]:
         return jax.core.eval_jaxpr(closed.jaxpr, constants, *inputs)
@@ -156,10 +179,12 @@ def _lifting_constants(closed: ClosedJaxpr) -> Trace:
     constants = [_like(constant) for constant in closed.consts]
     inputs = [_like(aval) for aval in closed.in_avals]
     jaxpr = jax.make_jaxpr(call)(constants, *inputs)
-    return Trace(_identified(jaxpr), tuple(closed.consts))
+    return Trace(_code_of(jaxpr), tuple(closed.consts))
 
 
-def _identified(jaxpr: ClosedJaxpr) -> Code:
+def _code_of(jaxpr: ClosedJaxpr) -> Code:
+    """The trace, with what decides whether another target can share its compilations."""
+
     def value(*inputs: Array) -> Array:
         return jaxpr_as_fun(jaxpr)(*inputs)[0]
 

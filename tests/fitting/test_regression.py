@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from flowlib.fitting.regression import moments
 from flowlib.fitting.regression.marginals import fit_marginal
 from flowlib.fitting.regression.proposal import Proposal, Sizes, padded
 from flowlib.fitting.regression.straighten import straighten
@@ -74,3 +75,18 @@ def test_gradients_pin_down_the_mean_in_a_neck_that_no_draw_reached(rng):
         np.abs(p.inverse_point(np.array([[-9.0, 5, 5, 5, 5]]))[0][0, 1:]).max() for p in pieces
     )
     assert sharp < 0.5 < plain
+
+
+def test_a_column_that_is_constant_in_alternate_rows_is_not_taken_for_a_dependent_one(rng):
+    x, even = rng.normal(size=(12_000, 2)), np.ones(12_000)
+    x[::2, 1] = 0
+    straighten(rng, x, even)
+    x[:, 1] = 1 - x[:, 0]
+    with pytest.raises(ValueError, match="Column 1 of samples follows from the others"):
+        straighten(rng, x, even)
+
+
+def test_a_spread_is_infinite_if_a_fifth_of_the_values_are():
+    column = np.append(np.arange(8.0), [np.inf, np.inf])[:, None]
+    with np.errstate(invalid="ignore"):
+        assert moments.centre_and_spread(column)[1] == np.inf

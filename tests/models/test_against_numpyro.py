@@ -20,7 +20,7 @@ from numpyro.infer.util import compute_log_probs, potential_energy
 import flowlib
 from flowlib.inference import coordinates
 from flowlib.models import prediction
-from flowlib.models.targets import in_charts
+from flowlib.models.targets import in_reparams
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +84,9 @@ def build(latents, container, reparam):
 
 @settings(max_examples=25)
 @given(LATENTS, st.sampled_from(list(CONTAINERS)), st.booleans(), st.integers(0, 2**31))
-def test_density_sites_likelihood_prediction_and_charts(x64, latents, container, reparam, seed):
+def test_density_sites_likelihood_prediction_and_reparameterisations(
+    x64, latents, container, reparam, seed
+):
     model, data, rng = (
         build(latents, container, reparam),
         CONTAINERS[container][0],
@@ -109,8 +111,8 @@ def test_density_sites_likelihood_prediction_and_charts(x64, latents, container,
     np.testing.assert_allclose(replicates.mean(0), mean, atol=5 * 0.5 / 20)
 
     # In any other coordinates, the density differs by the Jacobian of the change, and no more.
-    charts = jax.tree.map(lambda a: rng.random(a.shape), coordinates.hierarchy(posterior.model))
-    other = in_charts(target, charts)
+    reparams = jax.tree.map(lambda a: rng.random(a.shape), coordinates.hierarchy(posterior.model))
+    other = in_reparams(target, reparams)
 
     @jax.jit
     def changed(u):

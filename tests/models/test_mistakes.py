@@ -11,7 +11,7 @@ from numpyro.contrib.control_flow import scan
 import flowlib
 from flowlib.inference.meter import Meter
 from flowlib.inference.preparation import prepare
-from flowlib.models.charts import Conditional
+from flowlib.models.reparams import Conditional
 from tests.running import KEY, codes, infer
 
 pytestmark = pytest.mark.slow
@@ -119,9 +119,9 @@ def test_coordinates_that_disagree_with_numpyro_are_not_used(checked, monkeypatc
     def model():
         sample("theta", dist.Normal(0, sample("tau", dist.HalfNormal())).expand([3]))
 
-    assert list(checked(model).charts) == ["theta"]
+    assert list(checked(model).reparams) == ["theta"]
     monkeypatch.setattr(Conditional, "log_prior", lambda self, fn, u: -(u**2))
-    assert checked(model).charts == {}
+    assert checked(model).reparams == {}
 
 
 def test_mass_that_rounds_to_a_bound():

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import jax
@@ -155,7 +156,8 @@ def test_a_loop_in_a_custom_derivative_has_a_limit_too():
     assert np.isnan(jax.grad(flowlib.Target(total, 1).log_density)(np.array([1e30])))
 
 
-def test_a_large_fixed_covariance_is_factorised_outside_a_samplers_loop():
+@pytest.mark.parametrize("is_pulled_back", [False, True])
+def test_a_large_fixed_covariance_is_factorised_outside_a_samplers_loop(is_pulled_back):
     def log_density(x, covariance):
         return jax.scipy.stats.multivariate_normal.logpdf(x, np.zeros(100), covariance)
 
@@ -163,14 +165,18 @@ def test_a_large_fixed_covariance_is_factorised_outside_a_samplers_loop():
         each = density.for_a_loop(100)
         return jax.lax.map(jax.grad(each), np.ones((3, 100)))
 
-    density = flowlib.Target(log_density, 100, (2 * np.eye(100),)).density
+    target = flowlib.Target(log_density, 100, (2 * np.eye(100),))
+    if is_pulled_back:
+        target = flowlib.pullback(target, flowlib.flows.Affine(np.zeros(100), 1.0))
+    density = target.density
     (loop,) = (e for e in jax.make_jaxpr(in_a_loop)(density).eqns if e.primitive.name == "scan")
     assert "cholesky" not in str(loop.params["jaxpr"])
-    np.testing.assert_allclose(in_a_loop(density), -0.5, rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(in_a_loop)(density), -0.5, rtol=1e-5)
 
 
-def test_making_an_ordinary_target_leaves_jaxs_caches_alone(monkeypatch):
-    centre, rows = np.arange(3.0), np.array([2, 0])
+@pytest.mark.parametrize(("real", "integer"), [(float, int), (np.float32, np.int32)])
+def test_making_an_ordinary_target_leaves_jaxs_caches_alone(monkeypatch, real, integer):
+    centre, rows = np.arange(3, dtype=real), np.array([2, 0], integer)
 
     def log_density(x):
         quadratic = jax.scipy.stats.multivariate_normal.logpdf(x, centre, np.eye(3))
@@ -178,3 +184,18 @@ def test_making_an_ordinary_target_leaves_jaxs_caches_alone(monkeypatch):
 
     monkeypatch.delattr(jax, "clear_caches")
     assert flowlib.Target(log_density, 3).log_density(centre) == pytest.approx(-0.756816)
+
+
+def test_a_jitted_method_is_a_density():
+    class Normal:
+        scale = 2.0
+
+        @functools.partial(jax.jit, static_argnums=0)
+        def log_density(self, x):
+            return -((x / self.scale) ** 2).sum() / 2
+
+    assert flowlib.Target(Normal().log_density, 2).log_density([2.0, 4.0]) == -2.5
+
+
+def test_float32_points_are_evaluated_in_the_callers_precision(x64):
+    assert flowlib.targets.funnel(3).log_density(np.ones(3, np.float32)).dtype == np.float64

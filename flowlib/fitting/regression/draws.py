@@ -18,7 +18,7 @@ class Draws(NamedTuple):
     """The target's log density at each draw, up to a constant."""
     gradient: np.ndarray
     """The gradient of that log density, shaped like `x`."""
-    independent: float
+    ess: float
     """The effective sample size: roughly how many independent draws they are worth."""
 
     def reweighted(self, factors: np.ndarray) -> "Draws":
@@ -34,5 +34,5 @@ class Draws(NamedTuple):
             weights=weights / weights.sum(),
             log_p=self.log_p[is_kept],
             gradient=self.gradient[is_kept],
-            independent=self.independent * factors.mean(),
+            ess=self.ess * factors.mean(),
         )

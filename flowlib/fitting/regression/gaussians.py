@@ -1,28 +1,17 @@
-"""Mixtures of Gaussians, grown by splitting the components that fit badly.
+"""Mixtures of Gaussians, fitted to weighted draws by expectation–maximisation (EM)."""
 
-They are fitted by expectation–maximisation (EM). The target's density p is known at each draw, so
-the fit of a mixture q can be measured directly: log p − log q is constant where q is right.
-"""
-
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from flowlib.fitting.regression import moments
 from flowlib.fitting.regression.draws import Draws
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.triangular import Triangular
 
-MAX_COMPONENTS = 128
-# A standard deviation of log p − log q, at which 5 in 6 independence proposals are accepted.
-GOOD_FIT = 0.3
 MAX_ITERATIONS = 15  # of EM
 TOLERANCE = 4e-3  # EM stops once an iteration changes the mean log likelihood by less than this
 DRAWS_TO_KEEP = 2  # for each dimension. A component with fewer has no usable covariance.
-DRAWS_TO_SPLIT = 6  # effective draws for each dimension, so that each half can be fitted
-MAX_AXES_TRIED = 32  # coordinates that are examined for two modes, when a component is split
 
 
 class Gaussian(NamedTuple):
@@ -36,7 +25,7 @@ class Gaussian(NamedTuple):
     """The lower Cholesky factor of its covariance."""
 
 
-class _Assignment(NamedTuple):
+class Assignment(NamedTuple):
     """The result of EM's expectation step."""
 
     responsibilities: np.ndarray
@@ -52,128 +41,31 @@ def to_proposal(components: list[Gaussian]) -> Proposal:
     return Proposal.of(maps, weights)
 
 
-def grow(draws: Draws, start: list[Gaussian]) -> Iterator[Proposal]:
-    """Mixtures of ever more components, until all fit well or have too few draws to be split.
-
-    Args:
-        draws: What to fit.
-        start: The components from which EM finds the first mixture.
-    """
-    components, assignment = _run_em(draws, start)
-    while True:
-        yield to_proposal(components)
-
-        chosen = _worth_splitting(draws, components, assignment)
-        if not chosen:
-            return
-        unsplit = [component for index, component in enumerate(components) if index not in chosen]
-        halves = []
-        for index in chosen:
-            its_draws = draws.reweighted(assignment.responsibilities[index])
-            halves += _split(its_draws, components[index])
-
-        num_before = len(components)
-        components, assignment = _run_em(draws, unsplit + halves)
-        if len(components) <= num_before:
-            return
-
-
 def from_labels(draws: Draws, labels: np.ndarray) -> list[Gaussian]:
     """The mixture that EM reaches from a first clustering, given as a label for each draw."""
     is_member = labels == np.unique(labels)[:, None]
-    start = _maximisation_step(draws, is_member.astype(float))
-    components, _ = _run_em(draws, start)
+    start = maximisation_step(draws, is_member.astype(float))
+    components, _ = run_em(draws, start)
     return components
 
 
-def _worth_splitting(
-    draws: Draws, components: list[Gaussian], assignment: _Assignment
-) -> list[int]:
-    """The indices of the components that fit badly and have draws enough, the worst first."""
-    log_ratios = (draws.log_p - assignment.log_q)[:, None]
-    variances = []
-    for weights in assignment.responsibilities * draws.weights:
-        _, variance = moments.covariance(log_ratios, weights / weights.sum())
-        variances.append(variance.item())
-    misfits = np.sqrt(variances)
-
-    dim = draws.x.shape[1]
-    effective_draws = draws.independent * assignment.responsibilities.mean(1)
-    has_enough = effective_draws > DRAWS_TO_SPLIT * (dim + 1)
-
-    component_weights = [component.weight for component in components]
-    worst_first = np.argsort(-misfits * component_weights)
-    chosen = [index for index in worst_first if misfits[index] > GOOD_FIT and has_enough[index]]
-    return chosen[: MAX_COMPONENTS - len(components)]
-
-
-def _split(draws: Draws, component: Gaussian) -> list[Gaussian]:
-    """Two components in the place of one, or the same one if no cut leaves draws for two.
-
-    The draws are cut at the component's mean, across each of three directions. Each cut gets one
-    iteration of EM, and the one with the highest likelihood is kept.
-    """
-    best = [component._replace(weight=1.0)]
-    best_score = -np.inf
-    for projection in _projections_to_cut(draws, component):
-        is_above = projection > 0
-        pair = _maximisation_step(draws, np.array([is_above, ~is_above], float))
-        if len(pair) < 2:
-            continue
-        pair = _maximisation_step(draws, _expectation_step(draws.x, pair).responsibilities)
-        if len(pair) < 2:
-            continue
-
-        score = draws.weights @ _expectation_step(draws.x, pair).log_q
-        if score > best_score:
-            best = pair
-            best_score = score
-    return [half._replace(weight=component.weight * half.weight) for half in best]
-
-
-def _projections_to_cut(draws: Draws, component: Gaussian) -> list[np.ndarray]:
-    """Each draw's position along three directions in which a Gaussian may span two modes."""
-    factor = component.factor
-    centred = draws.x - component.mean
-    whitened = solve_triangular(factor, centred.T, lower=True, check_finite=False).T
-
-    # The direction in which the gradient varies most. In whitened coordinates a Gaussian's gradient
-    # has unit variance, and across a gap between modes it has more.
-    whitened_gradient = moments.winsorised(draws.gradient @ factor)
-    _, gradient_covariance = moments.covariance(whitened_gradient, draws.weights)
-    steepest = np.linalg.eigh(gradient_covariance).eigenvectors[:, -1]
-
-    # The longest principal axis, once each coordinate is scaled to unit variance.
-    deviations = draws.x.std(0).clip(moments.TINY)
-    longest = np.linalg.svd(factor / deviations[:, None]).Vh[0]
-
-    # The coordinate that looks most bimodal. Kurtosis minus squared skewness is at least 1, and it
-    # is 1 only for a distribution on two points.
-    axes = factor[:MAX_AXES_TRIED]
-    coordinates = whitened @ (axes / np.linalg.norm(axes, axis=1, keepdims=True)).T
-    kurtosis = draws.weights @ coordinates**4
-    skewness = draws.weights @ coordinates**3
-    most_bimodal = np.argmin(kurtosis - skewness**2)
-
-    return [whitened @ steepest, whitened @ longest, coordinates[:, most_bimodal]]
-
-
-def _run_em(draws: Draws, components: list[Gaussian]) -> tuple[list[Gaussian], _Assignment]:
+def run_em(draws: Draws, components: list[Gaussian]) -> tuple[list[Gaussian], Assignment]:
     """The components that EM converges to from these, and its last expectation step."""
-    assignment = _expectation_step(draws.x, components)
+    assignment = expectation_step(draws.x, components)
     for _ in range(MAX_ITERATIONS):
         score_before = draws.weights @ assignment.log_q
-        updated = _maximisation_step(draws, assignment.responsibilities)
+        updated = maximisation_step(draws, assignment.responsibilities)
         if updated:  # with very few draws, no component may survive
             components = updated
 
-        assignment = _expectation_step(draws.x, components)
+        assignment = expectation_step(draws.x, components)
         if abs(draws.weights @ assignment.log_q - score_before) < TOLERANCE:
             break
     return components, assignment
 
 
-def _expectation_step(x: np.ndarray, components: list[Gaussian]) -> _Assignment:
+def expectation_step(x: np.ndarray, components: list[Gaussian]) -> Assignment:
+    """How likely each component is to have made each row of x."""
     columns = np.ascontiguousarray(x.T)
     log_terms = np.empty((len(components), len(x)))
     for index, (weight, mean, factor) in enumerate(components):
@@ -185,10 +77,10 @@ def _expectation_step(x: np.ndarray, components: list[Gaussian]) -> _Assignment:
     # The floor keeps subnormal numbers out, because arithmetic on them is very slow.
     terms = np.exp(np.maximum(log_terms - largest, -50))
     total = terms.sum(0)
-    return _Assignment(responsibilities=terms / total, log_q=largest + np.log(total))
+    return Assignment(responsibilities=terms / total, log_q=largest + np.log(total))
 
 
-def _maximisation_step(draws: Draws, responsibilities: np.ndarray) -> list[Gaussian]:
+def maximisation_step(draws: Draws, responsibilities: np.ndarray) -> list[Gaussian]:
     """A Gaussian for each row of responsibilities, except those that have too few draws."""
     dim = draws.x.shape[1]
     components = []
@@ -200,7 +92,7 @@ def _maximisation_step(draws: Draws, responsibilities: np.ndarray) -> list[Gauss
         mean, covariance = moments.covariance(draws.x[rows], weights / weights.sum())
 
         # A covariance from few draws is too small in some direction, so inflate it, up to twofold.
-        effective_draws = draws.independent * responsibility.mean()
+        effective_draws = draws.ess * responsibility.mean()
         inflation = 1 + (dim + 2) / max(effective_draws, dim + 2)
         components.append(Gaussian(weights.sum(), mean, moments.cholesky(inflation * covariance)))
     return components

@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
     """Whether each coordinate has a spline."""
 
     @staticmethod
-    def holding(components: Sequence[Triangular]) -> "Sizes":
+    def smallest_for(components: Sequence[Triangular]) -> "Sizes":
         """The smallest sizes that hold each of these maps."""
         nonlinear = [part.bends for part in components if part.bends is not None]
         return Sizes(
@@ -68,7 +68,7 @@ class Proposal(Part):
             indices = np.arange(components[0].dim) if order is None else np.argsort(order)
             outer = Permutation(indices)
 
-        sizes = Sizes.holding(components)
+        sizes = Sizes.smallest_for(components)
         stacked = stack([padded(part, sizes) for part in components])
         weights = np.asarray(weights)
         return Proposal(Mixture(stacked, np.log(weights / weights.sum())), outer)

@@ -61,7 +61,9 @@ def straighten(rng: np.random.Generator, x: np.ndarray, weights: np.ndarray) -> 
         return None
 
     with np.errstate(all="ignore"), threads.one_blas_thread():
-        _check_has_density(_linear_residuals(x[:: 1 + num_draws // MAX_ROWS]), np.arange(dim))
+        # A few rows can show that the columns are independent. To show otherwise takes them all.
+        if _linear_residuals(x[:: 1 + num_draws // MAX_ROWS]).min() < MIN_RESIDUAL:
+            _check_has_density(_linear_residuals(x), np.arange(dim))
         best = _choose_map(rng, x, weights)
         if best is None:
             return None
@@ -115,7 +117,7 @@ def _choose_map(rng: np.random.Generator, x: np.ndarray, weights: np.ndarray) ->
 
 
 def _linear_residuals(x: np.ndarray) -> np.ndarray:
-    """Each column's residual deviation given those to its left, as a share of its spread."""
+    """Each column's residual standard deviation given those to its left, over its spread."""
     centre, spread = moments.centre_and_spread(x)
     design = np.column_stack([np.ones(len(x)), (x - centre) / spread])
     return np.abs(np.diag(np.linalg.qr(design, mode="r")))[1:] / np.sqrt(len(x))

@@ -1,11 +1,11 @@
 """Reparameterisations of a latent site.
 
-*Chart* is the code's word for a reparameterisation: a map from a site's unconstrained coordinates u
-to its value. The density of u includes the map's Jacobian, so every chart gives the same posterior
+A reparameterisation, or `Reparam` as NumPyro says, is a map from a site's unconstrained coordinates
+u to its value. The density of u includes the map's Jacobian, so every one gives the same posterior
 for the value. A good one makes that of u easier to sample.
 
-A chart's fields are NumPy arrays. They are arguments of the compiled density, so they can be fitted
-with no new compilation. Throughout, `fn` is a site's prior given its parents, as NumPyro names it.
+Its fields are NumPy arrays. They are arguments of the compiled density, so they can be fitted with
+no new compilation. Throughout, `fn` is a site's prior given its parents, as NumPyro names it.
 """
 
 import copy
@@ -31,7 +31,7 @@ CORRELATED = (dist.MultivariateNormal, dist.MultivariateStudentT)
 WINDOW_EDGE = 0.04  # the logistic scale of each edge of a `Circle`'s window, in periods
 
 
-class Chart(Part):
+class Reparam(Part):
     """NumPyro's usual map onto a site's support, such as exp for a positive site."""
 
     def forward(self, fn: Distribution, u: Array) -> tuple[Array, Array]:
@@ -76,7 +76,7 @@ class _Walk(NamedTuple):
     """The conditional standard deviation."""
 
 
-class Conditional(Chart):
+class Conditional(Reparam):
     """Partial non-centring: a site standardised by an approximation to its full conditional.
 
     The prior is approximated as normal, with a location m and a scale s that the model computes
@@ -133,7 +133,7 @@ class Conditional(Chart):
         if not isinstance(prior, LOCATION_SCALE):
             return None
 
-        # (θ − m) / s, with the subtraction done on paper.
+        # (θ − m) / s, simplified so that nothing cancels in floating point.
         shrinkage = 1 / (1 + self.precision * prior.scale**2)
         slope = prior.scale * (self.pull - self.precision * prior.loc)
         standardised = shrinkage * slope + jnp.sqrt(shrinkage) * u
@@ -201,7 +201,7 @@ class Conditional(Chart):
         return _Walk(persistence, shift, spread=jnp.sqrt(persistence * variance[..., None]))
 
 
-class Circle(Chart):
+class Circle(Reparam):
     """Angles, whose density joins up at their bounds, unrolled onto the whole line.
 
     NumPyro's usual map would put the two bounds infinitely far apart, and cut a mode that lies
@@ -249,7 +249,7 @@ class Circle(Chart):
         return jnp.sum(jnp.where(self.entries & self.windowed, log_window, 0))
 
 
-class Pinned(Chart):
+class Pinned(Reparam):
     """A masked site, some of whose entries nothing depends on. `obs_mask` leaves such entries.
 
     Their density is flat over the whole line, and so improper. A standard normal takes its place.
@@ -267,31 +267,31 @@ class Pinned(Chart):
         return jnp.sum(jnp.where(self.entries, norm.logpdf(u), 0))
 
 
-KINDS: dict[str, type[Chart]] = {"conditional": Conditional, "circle": Circle, "pinned": Pinned}
+KINDS: dict[str, type[Reparam]] = {"conditional": Conditional, "circle": Circle, "pinned": Pinned}
 """The name by which a saved result knows each reparameterisation."""
 
-PlainCharts = dict[str, dict[str, Any]]
+PlainReparams = dict[str, dict[str, Any]]
 """For each site, the name of a "kind" and the arrays that are its fields."""
 
 
-def to_plain(charts: Mapping[str, Chart]) -> PlainCharts:
+def to_plain(reparams: Mapping[str, Reparam]) -> PlainReparams:
     """Each site's reparameterisation, in the form that a result keeps."""
     names = {kind: name for name, kind in KINDS.items()}
     plain = {}
-    for site, chart in charts.items():
-        arrays = {field.name: getattr(chart, field.name) for field in dataclasses.fields(chart)}
-        plain[site] = {"kind": names[type(chart)], **arrays}
+    for site, reparam in reparams.items():
+        arrays = {field.name: getattr(reparam, field.name) for field in dataclasses.fields(reparam)}
+        plain[site] = {"kind": names[type(reparam)], **arrays}
     return plain
 
 
-def from_plain(plain: PlainCharts) -> dict[str, Chart]:
+def from_plain(plain: PlainReparams) -> dict[str, Reparam]:
     """The inverse of `to_plain`."""
-    charts = {}
+    reparams = {}
     for site, fields in plain.items():
         arrays = dict(fields)
         kind = KINDS[arrays.pop("kind")]
-        charts[site] = kind(**arrays)
-    return charts
+        reparams[site] = kind(**arrays)
+    return reparams
 
 
 def parameters(fn: Distribution) -> tuple[Array, ...]:
