@@ -60,12 +60,15 @@ def fit_window(
     bounds = np.array(
         [_lower_bound(flow, part, draws) for part, draws in zip(parts, own, strict=True)]
     )
+    # Chains that have not moved give no bound. Their mode is kept, as if it were the heaviest.
+    is_known = np.isfinite(bounds)
+    bounds[~is_known] = bounds[is_known].max() if is_known.any() else 0
     half = window.log_p.shape[1] // 2
     rises = [
         np.mean(window.log_p[chains, half:]) - np.mean(window.log_p[chains, :half])
         for chains in groups
     ]
-    kept = np.flatnonzero(bounds + 3 * np.maximum(rises, 0) > bounds.max() - NEGLIGIBLE)
+    kept = np.flatnonzero(bounds + 3 * np.fmax(rises, 0) >= bounds.max() - NEGLIGIBLE)
     weights = np.maximum(softmax(bounds[kept]), LEAST_WEIGHT)
     proposal = Proposal.of([parts[k] for k in kept], weights, outer=flow)
     return proposal, np.concatenate([groups[k] for k in kept])

@@ -5,6 +5,8 @@ import pytest
 from pytest import approx
 from scipy import optimize, stats
 
+from flowlib.flows.low_rank import LowRank
+from flowlib.inference import windows
 from flowlib.inference.climbing import climb
 from flowlib.inference.evidence import bridge
 from flowlib.inference.meter import Meter, OutOfBudget
@@ -57,3 +59,14 @@ def test_a_stage_may_spend_its_share_of_the_budget_and_no_more():
         with pytest.raises(OutOfBudget):
             meter.require(51)
     assert reports == [("climbing", 250)]
+
+
+@pytest.mark.parametrize("height", [1e20, np.inf])
+def test_modes_that_rounding_error_leaves_with_no_usable_weight_are_all_kept(height):
+    noise = np.random.default_rng(0).normal(size=(2, 40, 2))
+    x = noise + np.array([0, 50])[:, None, None]
+    window = windows.Window(x, np.full((2, 40), height), -noise)
+    flow = LowRank(np.zeros(2), np.ones(2), np.zeros((0, 2)), np.ones(0))
+    with np.errstate(all="ignore"):
+        proposal, kept = windows.fit_window(window, flow, 1.0, oblique=False)
+    assert list(kept) == [0, 1] and proposal.weights == pytest.approx([0.5, 0.5])
