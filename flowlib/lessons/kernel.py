@@ -11,6 +11,7 @@ A control that changes makes marimo queue the cells that depend on it, which sto
 
 import asyncio
 import functools
+import gc
 import sys
 import time
 import types
@@ -54,6 +55,9 @@ NUMPYRO_RUNNERS = "numpyro.infer", "numpyro.handlers"
 INSTANT = 0.005  # seconds; a job that ends so soon needs no second visit
 REPLY = 0.5  # seconds that are allowed for the editor to hear that its request was accepted
 HEARTBEAT = 1.0  # seconds between checks that somebody is still waiting for the jobs
+# New objects between two of Python's searches for cyclic garbage. Tracing makes millions, and at
+# the usual 700 those searches take about a twelfth of a lesson's time.
+GC_THRESHOLD = 50_000
 
 
 class Scheduler(DefaultExecutor):
@@ -85,6 +89,7 @@ class Scheduler(DefaultExecutor):
         executor = vars(context._kernel._executor)  # the run that is under way holds it already
         if "execute_cell_async" not in executor:
             _stand_in_for_the_plotting_backend()
+            gc.set_threshold(GC_THRESHOLD)
             executor["execute_cell_async"] = Scheduler(context).execute_cell_async
         return executor["execute_cell_async"].__self__
 

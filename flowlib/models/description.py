@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from flowlib.models.arguments import Path, dotted
+from flowlib.models.arguments import dotted
 from flowlib.models.model import Model
 from flowlib.models.posterior import Posterior
 from flowlib.models.reparams import Circle, Conditional, Pinned, Reparam
@@ -97,7 +97,7 @@ def _notes(posterior: Posterior) -> list[str]:
     )
     note(
         "The model could use these arguments only as NumPy arrays",
-        [_subscripts(path) for path in posterior.model.converted],
+        _converted_arguments(posterior.model),
     )
 
     if not layout.having("observed", "factor"):
@@ -112,6 +112,7 @@ def _notes(posterior: Posterior) -> list[str]:
     return notes
 
 
-def _subscripts(path: Path) -> str:
-    """A path as it would index the arguments, such as "[0]['x']"."""
-    return "".join(f"[{key!r}]" for key in path)
+def _converted_arguments(model: Model) -> list[str]:
+    """The arguments that were turned into arrays, by the names that the model gives them."""
+    named = dict(zip(model.given.values(), model.named_arguments().values(), strict=True))
+    return [dotted(named[path]) for path in model.converted]

@@ -57,3 +57,11 @@ def test_a_label_may_index_a_numpy_array():
 def test_a_plain_targets_dict_keeps_its_order():
     target = Target(lambda x, given: x[0] * next(iter(given.values())), 1, ({"b": 2.0, "a": 5.0},))
     assert target.log_density([1.0]) == 2
+
+
+def test_a_note_calls_a_converted_argument_by_the_models_name_for_it():
+    def model(data, scale):
+        sample("y", dist.Normal(sample("a", dist.Normal()) * data["x"].T, scale))
+
+    target = Target.from_numpyro(model, ({"x": [1.0, 2.0]}, 1.0))
+    assert any(note.endswith("NumPy arrays: data.x.") for note in target.describe().notes)
