@@ -96,7 +96,7 @@ def blackjax_warm_up() -> None:
 
 
 def xla_defaults() -> None:
-    xla.OWN_REDUCTIONS, xla.IS_OLDER_XLA = {}, False
+    xla.OWN_REDUCTIONS, xla.QUICK_COMPILATION, xla.NEEDS_FUSING = {}, {}, False
 
 
 def vectorised() -> None:

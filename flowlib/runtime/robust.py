@@ -17,6 +17,7 @@ def centre_and_spread(
         tail: The share of the rows that is left out on each side. With 0.25 the central range is
             the interquartile range.
     """
+    method = "linear" if weights is None else "inverted_cdf"  # the one that takes weights
     levels = [tail, 0.5, 1 - tail]
-    low, median, high = np.quantile(rows, levels, axis=0, method="inverted_cdf", weights=weights)
+    low, median, high = np.quantile(rows, levels, axis=0, method=method, weights=weights)  # type: ignore[call-overload]
     return median, (high - low) / (2 * ndtri(1 - tail))

@@ -24,13 +24,14 @@ Options = dict[str, str | bool | int]
 # XLA hands reductions to its YNN library, which runs the gradients of ordinary likelihoods about
 # three times slower than XLA's own loops do.
 OWN_REDUCTIONS: Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
-# The older code generator, with fewer optimisations, halves the time to compile.
+# Fewer optimisations, and the older code generator where XLA still has it, halve the time to
+# compile, and the programs run as fast.
 QUICK_COMPILATION: Options = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_backend_optimization_level": 1,
 }
-# Later versions of XLA have only the newer code generator, and fuse small loops themselves.
-IS_OLDER_XLA = jax.__version_info__ <= (0, 10, 2)
+# Later versions of XLA fuse small loops themselves.
+NEEDS_FUSING = jax.__version_info__ <= (0, 10, 2)
 LARGE_SCATTER = 8000  # updates; past this, the newer code generator is twice as fast
 LARGE_OPERATION = 2**17  # numbers; past this, XLA's threads and library calls pay for themselves
 UNFUSABLE = operations.FACTORISATIONS | {
@@ -49,10 +50,10 @@ def compile_for(function: Callable[..., Output], arrays: Sequence[object]) -> Ca
     jaxpr = jitted.trace(*arrays).jaxpr
     if operations.factorises_a_batch(jaxpr):
         return _one_call_at_a_time(_compile(jitted, arrays, OWN_REDUCTIONS))
-    if not IS_OLDER_XLA or _has_large_scatter(jaxpr):
+    if _has_large_scatter(jaxpr):
         return _compile(jitted, arrays, OWN_REDUCTIONS)
     options = OWN_REDUCTIONS | QUICK_COMPILATION
-    if not _is_small_loop(jaxpr):
+    if not NEEDS_FUSING or not _is_small_loop(jaxpr):
         return _compile(jitted, arrays, options)
     fused = _compile(_fused(jitted), arrays, options)
     return lambda *arrays: fused(*arrays)[1]

@@ -133,12 +133,12 @@ FAMILIES = {
 NOT_DRAWN = {"Distribution", "ImproperUniform", "Unit"}
 NEEDS_TFP = "GaussianCopulaBeta"  # to be drawn from
 NOT_IN_A_SCAN = ["HurdleNegativeBinomial2", "MatrixNormal"]  # NumPyro cannot stack their steps
-# A plate expands every distribution alike. So it is tried with each kind of event and of wrapper.
-IN_A_PLATE = [
+# One of each kind of event and of wrapper, for what treats all distributions of a kind alike.
+KINDS = [
     "CategoricalLogits", "Delta", "Dirichlet", "ExpandedDistribution", "GaussianRandomWalk",
     "Independent", "LKJCholesky", "LeftCensoredDistribution", "MaskedDistribution",
     "MixtureSameFamily", "Normal", "TransformedDistribution", "TwoSidedTruncatedDistribution",
-    "ZeroInflatedPoisson", *NOT_IN_A_SCAN,
+    "ZeroInflatedPoisson",
 ]  # fmt: skip
 IN_A_SCAN = [name for name in FAMILIES if name not in [NEEDS_TFP, *NOT_IN_A_SCAN]]
 ROWS = 3
@@ -205,7 +205,7 @@ def assert_replicates_follow(result, name, where, offsets):
     return theirs
 
 
-@pytest.mark.parametrize("name", IN_A_PLATE)
+@pytest.mark.parametrize("name", KINDS + NOT_IN_A_SCAN)
 def test_replicates_in_a_plate_follow_numpyros(name, result):
     assert_replicates_follow(result, name, "plate", np.zeros(ROWS))
 
@@ -213,8 +213,8 @@ def test_replicates_in_a_plate_follow_numpyros(name, result):
 @pytest.mark.parametrize("name", IN_A_SCAN)
 def test_replicates_in_a_scan_follow_numpyros(name, result):
     theirs = assert_replicates_follow(result, name, "scan", np.arange(ROWS) / 2)
-    # And with no data, which NumPyro itself then draws.
-    assert_alike(flowlib.prior_predictive(KEY, model, (name, "scan"), None, 4000)["y"], theirs)
+    if name in KINDS:  # also with no data, which NumPyro itself then draws
+        assert_alike(flowlib.prior_predictive(KEY, model, (name, "scan"), None, 4000)["y"], theirs)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ def centre_and_spread(
     x: np.ndarray, weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each column's median, and a positive standard deviation that heavy tails cannot inflate."""
+    # With weights each quantile is one of the values. Between two infinite ones it would be NaN.
+    weights = np.ones(len(x)) if weights is None else weights
     median, spread = robust.centre_and_spread(x, weights, tail=0.1)
     spread = np.where(spread > 0, spread, x.std(0))  # for a column that is mostly one value
     spread_if_constant = np.maximum(1e-6 * np.abs(median), 1e-6)
