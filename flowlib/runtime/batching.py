@@ -74,7 +74,7 @@ def vmap(function: Callable[[Rows], Output], rows: Rows) -> Output:
     deadlocks. So if vectorising would make such a batch, the rows go one at a time. They also do if
     there is a custom reverse-mode derivative, whose operations cannot be seen yet.
     """
-    one_row = jax.jit(function)  # so that it is traced only once
+    one_row = jax.jit(lambda row: function(row))  # traced only once, and need not be hashable
     vectorised = jax.jit(jax.vmap(one_row))
     if jax.default_backend() == "cpu":
         jaxpr = vectorised.trace(rows).jaxpr
