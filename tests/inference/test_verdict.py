@@ -67,7 +67,8 @@ def test_a_run_that_rounding_error_misleads_says_so(seed):
     )
     rows = stats.betabinom(40, mean * np.exp(log_size), (1 - mean) * np.exp(log_size))
     exact = grid_mean(log_size, rows.logpmf(y[:, None]).sum(0) + stats.norm(0, 5).logpdf(log_size))
-    result = flowlib.infer(jax.random.key(seed), model, progress_bar=False)
+    # A trapped chain would spend the whole usual budget, which takes minutes.
+    result = flowlib.infer(jax.random.key(seed), model, max_gradients=1_500_000, progress_bar=False)
     assert result.problems or result.samples["log_size"].mean() == approx(exact, abs=0.15)
 
 
