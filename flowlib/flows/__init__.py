@@ -10,7 +10,9 @@ Start with `base.Flow`, the interface that every family shares. The other module
 - adapters for NumPyro: `interop`.
 """
 
-from flowlib.flows import low_rank, mixture  # noqa: F401  (so that `load` knows their classes)
+import importlib
+import pkgutil
+
 from flowlib.flows.affine import Affine
 from flowlib.flows.autoregressive import bnaf, iaf
 from flowlib.flows.base import Flow
@@ -46,3 +48,9 @@ __all__ = [
     "spline",
     "trajectories",
 ]
+
+# `load` can build only the classes that are defined, so every family's file is imported, public or
+# not. The adapters are left until they are used, since they import NumPyro.
+for _module in pkgutil.iter_modules(__path__):
+    if _module.name != "interop":
+        importlib.import_module(f"{__name__}.{_module.name}")

@@ -32,6 +32,8 @@ Values = TypeVar("Values", Array, np.ndarray)
 """An array, in a function that computes in NumPy or in JAX according to what it is given."""
 
 MAX_NUMBERS_IN_BLOCK = 2**20  # so that points go in smaller blocks when each has a large Jacobian
+MAX_CHECKED_DIM = 256  # up to which a user's log-determinant is compared with the whole Jacobian's
+LOG_DET_TOLERANCE = 0.01  # in that comparison, for one coordinate. It allows for float32.
 
 
 class Flow(Part):
@@ -274,7 +276,42 @@ def check_flow(flow: object, dim: int | None = None, *, of: str = "the target") 
         raise ValueError(
             f"flow has dimension {flow.dim} but {of} has {dim}. Build the flow with dim={dim}."
         )
+    if _has_users_layer(flow) and not batching.is_tracing(flow):
+        _check_log_det(flow)
     return flow
+
+
+def _has_users_layer(flow: Flow) -> bool:
+    """Whether any layer is of a class from outside the library, and so beyond its tests."""
+
+    def is_users(node: object) -> bool:
+        return isinstance(node, Flow) and not type(node).__module__.startswith("flowlib.")
+
+    return any(map(is_users, jax.tree.leaves(flow, is_leaf=is_users)))
+
+
+def _check_log_det(flow: Flow) -> None:
+    """Refuse a flow whose log-determinant is not that of its own map.
+
+    Samplers would correct for the wrong volume, and no diagnostic of their draws could show it.
+    """
+    z = np.random.default_rng(0).standard_normal((4, flow.dim))
+    _, stated = jax.device_get(flow.forward_and_log_det(z))
+    if stated.shape != (len(z),):
+        raise ValueError(
+            f"flow's forward_point gives a log-determinant of shape {stated.shape[1:]}. Sum it "
+            "over the coordinates, so that it is one number."
+        )
+    if flow.dim > MAX_CHECKED_DIM:
+        return
+
+    exact = np.linalg.slogdet(np.asarray(flow.jacobian(z), float)).logabsdet
+    is_wrong = np.abs(stated - exact) > LOG_DET_TOLERANCE * np.sqrt(flow.dim)
+    if is_wrong.any():
+        raise ValueError(
+            f"flow's forward_point gives the log-determinant {stated[is_wrong][0]:.3g} at a point "
+            f"where its Jacobian has {exact[is_wrong][0]:.3g}. It must return log |det ∂x/∂z|."
+        )
 
 
 def normal_log_prob(z: Values) -> Values:

@@ -9,7 +9,8 @@ flow, z is the target's own space. One transition is:
    cannot (Gabrié, Rotskoff and Vanden-Eijnden 2022, arXiv:2105.12603).
 2. A NUTS tree, in one transition out of every `tree_period`. It reaches what the flow has missed.
 
-Each of the two leaves p invariant, so the draws are right whatever the flow is.
+Each of the two leaves p invariant, so the draws are right however badly the flow fits. It need
+only be a bijection, with its true log-determinant.
 """
 
 from collections.abc import Callable

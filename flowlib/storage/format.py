@@ -137,11 +137,20 @@ def written_by(path: str | os.PathLike[str]) -> str | None:
     return version if int(version) < FORMAT else None
 
 
+class _UnknownClass(Exception):
+    """A file names a class that this process has not defined. The file may well be sound."""
+
+
 @contextlib.contextmanager
 def damage_reported(path: str | os.PathLike[str], label: str) -> Iterator[None]:
     """Report any error as damage to the file, since a false description can provoke any."""
     try:
         yield
+    except _UnknownClass as error:
+        raise FileFormatError(
+            f"{path} holds a flow of the class {error}, which is not defined here. Define that "
+            "class, or import its module, before you load the file."
+        ) from None
     except Exception as error:
         cause = checks.first_line(error)
         raise FileFormatError(f"{path} is damaged: {cause}. Save the {label} again.") from None
@@ -295,7 +304,7 @@ class _Decoder(NamedTuple):
 
     def _part(self, kind: str, fields: Mapping[str, object], depth: int) -> Part:
         if kind not in Part.kinds:
-            raise ValueError(f"it names a class {kind[:80]!r} that is not defined here")
+            raise _UnknownClass(repr(kind[:80]))
         cls = Part.kinds[kind]
         declared = dataclasses.fields(cls)
 
