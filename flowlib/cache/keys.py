@@ -153,7 +153,7 @@ def _parts(value: Any) -> list[object]:
         return [value.float32, value.float64, jax.tree.leaves(value.args)]
     if kind is Code and not value.unique:
         return [value.digest]
-    if kind is Program and not value.code.opaque:
+    if kind is Program and value.code.digest is not None:
         return [value.code.digest, value.constants]
 
     names = record_fields(kind)

@@ -59,6 +59,7 @@ def infer(
         result = flowlib.infer(key, model, (x, y))
         result.problems, result.samples["mu"], result.log_evidence
     """
+    checks.nan_is_allowed()
     rng = checks.generator(key)
     keys = [checks.new_key(rng) for _ in range(5)]
     target = _as_target(model_or_target, model_args, model_kwargs)

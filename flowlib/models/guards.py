@@ -12,13 +12,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from flowlib.models import jaxprs, linalg
 from flowlib.models.errors import NoGradient
@@ -84,12 +85,12 @@ def differentiable(function: Callable[[Array], Array], x: Array, max_iterations:
     return guarded(max_iterations, *inputs)
 
 
-def calls_outside_code(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
-    """Whether a function's results come from Python code that runs with it."""
-    return any(
-        equation.primitive.name in ("pure_callback", "io_callback") and not _only_raises(equation)
-        for equation in operations.equations(jaxpr)
-    )
+def guarded_operations(function: Callable[[Array], object], x: Array) -> set[str]:
+    """The operations that a function runs under the guards, with those inside any solver.
+
+    So it has a "while" if it has a loop to bound, and a "pure_callback" if it calls outside code.
+    """
+    return operations.primitives(jax.make_jaxpr(with_guards(function))(x))
 
 
 def _value_and_gradient(
@@ -137,7 +138,19 @@ def _rules(limit: Limit) -> jaxprs.Rules:
         iterations, state = jax.lax.while_loop(goes_on, step, (jnp.int32(0), loop.start))
         return [_nan_if(iterations >= limit, value) for value in state]
 
-    rules = {"while": bounded_loop, "pure_callback": _callback, **linalg.rules()}
+    def expanded(method: str, equation: JaxprEqn, *inputs: Array) -> list[Array]:
+        definition = functools.partial(getattr(equation.primitive, method), **equation.params)
+        return jaxprs.rewritten(definition, rules)(*inputs)
+
+    rules: jaxprs.Rules = {
+        "while": bounded_loop,
+        "pure_callback": _callback,
+        # These two hide their loops and callbacks, so each is replaced by its own definition. The
+        # first is Lineax's solver, and the second holds `custom_root` and more in newer JAX.
+        "linear_solve": functools.partial(expanded, "impl"),
+        "call_hi_primitive": functools.partial(expanded, "to_lojax"),
+        **linalg.rules(),
+    }
     return rules
 
 
@@ -150,7 +163,7 @@ def _nan_if(has_failed: Array | bool, value: Array) -> Array:
 def _only_raises(equation: JaxprEqn) -> bool:
     """Whether a callback is the one by which Equinox, and so Diffrax, reports an error."""
     function = getattr(equation.params["callback"], "callback_func", None)
-    return str(getattr(function, "__module__", "")).startswith("equinox.")
+    return getattr(function, "__module__", None) == eqx.error_if.__module__
 
 
 def _callback(equation: JaxprEqn, *inputs: Array) -> list[Array]:

@@ -30,8 +30,19 @@ Rules: TypeAlias = Mapping[str, Rule]
 # The primitives whose value is just that of the function that they call.
 CALLS = frozenset({
     "jit", "pjit", "closed_call", "core_call", "checkpoint", "remat2", "custom_jvp_call",
-    "custom_vjp_call", "custom_vmap_call",
+    "custom_vjp_call", "custom_vmap_call", "eval_jaxpr",
 })  # fmt: skip
+
+
+def references(equation: JaxprEqn) -> set[Var]:
+    """The mutable arrays, made by `jax.new_ref`, that an equation makes, reads or writes."""
+    own = variables([*equation.invars, *equation.outvars])
+    return {variable for variable in own if isinstance(variable.aval, jax.ref.AbstractRef)}
+
+
+def changed_by(equation: JaxprEqn) -> set[Var]:
+    """The variables whose values an equation may set."""
+    return {*equation.outvars, *references(equation)}
 
 
 def needed(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> tuple[list[JaxprEqn], set[Var]]:
@@ -39,7 +50,7 @@ def needed(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> tuple[list[JaxprEqn], set[V
     equations = []
     live = variables(outputs)
     for equation in reversed(jaxpr.eqns):
-        if live.intersection(equation.outvars):
+        if live & changed_by(equation):
             equations.append(equation)
             live |= variables(equation.invars)
     return equations[::-1], live
@@ -125,7 +136,8 @@ def hoisted(
     depends_on_argument = set(jaxpr.invars)
     deferred = []
     for equation in equations:
-        if variables(equation.invars) & depends_on_argument:
+        # A mutable array must be made afresh for each call.
+        if variables(equation.invars) & depends_on_argument or references(equation):
             depends_on_argument.update(equation.outvars)
             deferred.append(equation)
             continue

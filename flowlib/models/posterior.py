@@ -17,7 +17,7 @@ from flowlib.models.model import Model
 from flowlib.models.program import Program, Programs, in_use, run, shape_of
 from flowlib.models.reparams import Circle, Conditional, Reparam
 from flowlib.models.sites import ArrayT, Layout
-from flowlib.runtime import checks, precision
+from flowlib.runtime import checks, operations, precision
 from flowlib.runtime.arrays import AnyArray
 from flowlib.targets.posterior import entry_name
 
@@ -142,8 +142,8 @@ class Posterior(eqx.Module):
         A deterministic site can call a solver, which at such points may run for very long. So a
         model with loops gets a separate compilation that leaves those sites out.
         """
-        has_loops = "while" in in_use(self.programs).code.primitives
-        return self.at(("latents", "log_det"), x) if has_loops else self.sites_at(x)
+        may_loop = in_use(self.programs).code.primitives & operations.HAZARDS
+        return self.at(("latents", "log_det"), x) if may_loop else self.sites_at(x)
 
     def constrain(self, x: AnyArray) -> Mapping[str, AnyArray]:
         """The latent sites at points shaped (..., dim), and the deterministic ones they decide."""
@@ -205,8 +205,7 @@ def _trace(model: Model, reparams: Reparams, *, float64: bool, required: bool) -
     """`density.evaluate` in one precision. If that fails and is not `required`, None."""
     with jax.enable_x64(float64):
         try:
-            point = shape_of([model.layout.dim])
-            return Program(functools.partial(density.evaluate, model), point, dict(reparams))
+            return model.traced(_trace_density, dict(reparams))
         except Exception as error:
             if not required:
                 return None
@@ -218,7 +217,7 @@ def _trace(model: Model, reparams: Reparams, *, float64: bool, required: bool) -
             raise ModelError(checks.explain("The model", error, where)) from error
 
 
-# `sequential` compiles once for each function object, so these are not closures in the methods.
+# `row_loop` compiles once for each function object, so these are not closures in the methods.
 
 
 @functools.cache
@@ -228,6 +227,11 @@ def _evaluator(wanted: tuple[str, ...]) -> Callable[..., Evaluation]:
         return guards.with_guards(lambda x: run(programs, wanted, x, reparams))(x)
 
     return evaluate
+
+
+def _trace_density(model: Model, reparams: Reparams) -> Program:
+    point = shape_of([model.layout.dim])
+    return Program(functools.partial(density.evaluate, model), point, reparams)
 
 
 def _trace_unconstrain(model: Model, reparams: Reparams) -> Program:

@@ -6,9 +6,8 @@ its equations, so programs that differ only in their data are compiled once.
 """
 
 import contextlib
+import functools
 import hashlib
-import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -23,14 +22,14 @@ from flowlib.models import guards, jaxprs
 from flowlib.runtime import operations, precision
 from flowlib.runtime.arrays import AnyArray
 
-# Source paths of libraries whose custom derivatives are not edited between two calls.
-LIBRARIES = re.compile(r"[/\\](jax|numpyro|equinox|diffrax|lineax|optimistix)[/\\]")
-# Addresses in memory, which Python prints with a function and which differ between processes.
-ADDRESSES = re.compile(r"0x[0-9a-f]+")
-
 
 class Code:
-    """The equations of a traced function without its data, compared by content."""
+    """The equations of a traced function without its data, compared by content.
+
+    Two are equal only if XLA would be given the same text for both. A printed jaxpr would not do:
+    it rounds numbers, shows a custom derivative by name alone, and leaves out whatever a primitive
+    keeps to itself. That text takes a while to make, so it is made only for code that looks alike.
+    """
 
     jaxpr: Jaxpr
     """The equations. The data are the values of its `constvars`."""
@@ -38,41 +37,73 @@ class Code:
     """The shapes of what it returns, which give its flat outputs their structure."""
     primitives: set[str]
     """The names of all its operations."""
-    opaque: bool
-    """Whether it calls Python as it runs, so that nothing can tell what it computes."""
-    fingerprint: str
-    """A digest of the equations that is the same in every process. It misses a change to a custom
-    derivative, or to the Python code that they call."""
-    digest: str
-    """A stricter one, which decides equality. If the code is opaque, no other has its digest."""
 
     def __init__(self, traced: ClosedJaxpr, results: Mapping[str, object]) -> None:
         self.jaxpr = jaxpr = traced.jaxpr
         self.results = results
         self.primitives = operations.primitives(jaxpr)
+        self._is_float64 = precision.is_float64()
 
-        text = f"{jax.tree.structure(results)}{jaxpr}"
-        # Of the equations alone: in newer JAX a jaxpr also carries the data that was lifted out.
-        numbers = _embedded_numbers([*_operands(jaxpr), jaxpr.outvars])
-        self.fingerprint = hashlib.sha256(ADDRESSES.sub("", text).encode() + numbers).hexdigest()
+        # The arrays inside jitted helpers are read now, since their owner may edit them later.
+        inner_arrays = [
+            digest_of(array)
+            for equation in operations.equations(jaxpr)
+            for called in operations.inner(equation)
+            for array in getattr(called, "consts", ())
+            if isinstance(array, np.ndarray)
+        ]
+        names = [equation.primitive.name for equation in jaxpr.eqns]
+        types = jaxprs.array_types([*jaxpr.constvars, *jaxpr.invars])
+        self._outline = f"{jax.tree.structure(results)} {names} {types} {inner_arrays}"
 
-        # The text shows a custom derivative by name alone, so an edit to one would go unseen.
-        gradient = _gradient_code(traced, results) if _has_users_derivative(jaxpr) else b""
-        self.opaque = gradient is None or guards.calls_outside_code(jaxpr)
+    @property
+    def fingerprint(self) -> str:
+        """A digest of what it computes, the same in every process. It misses a change to a custom
+        derivative, or to any Python code that it calls as it runs."""
+        return hashlib.sha256((self._outline + self._value_text).encode()).hexdigest()
 
-        digest = hashlib.sha256(text.encode() + numbers + (gradient or b""))
-        if self.opaque:
-            digest.update(secrets.token_bytes())
-        self.digest = digest.hexdigest()
+    @functools.cached_property
+    def digest(self) -> str | None:
+        """A digest of what it computes, gradient and all. None if it calls Python as it runs."""
+        text = self._outline + self._value_text
+        if "total" in self.results:
+            with contextlib.suppress(Exception):  # with no gradient, there is none to go stale
+                text += self._lowered(self._gradient)
+        return None if "callback" in text else hashlib.sha256(text.encode()).hexdigest()
+
+    @functools.cached_property
+    def _value_text(self) -> str:
+        def every_result(constants: list[jax.Array], *args: jax.Array) -> dict[str, Any]:
+            return _run(self.jaxpr, self.results, constants, list(self.results), args)
+
+        return self._lowered(guards.with_guards(every_result))
+
+    def _gradient(self, constants: list[jax.Array], x: jax.Array, *args: jax.Array) -> jax.Array:
+        def total(x: jax.Array) -> jax.Array:
+            return _run(self.jaxpr, self.results, constants, ["total"], [x, *args])["total"]
+
+        return jax.grad(lambda x: guards.differentiable(total, x, guards.MAX_ITERATIONS))(x)
+
+    def _lowered(self, function: Callable[..., object]) -> str:
+        """The text that XLA would be given for `function(constants, *arguments)`."""
+
+        def shapes(variables: Sequence[Var]) -> list[jax.ShapeDtypeStruct]:
+            types = jaxprs.array_types(variables)
+            return [jax.ShapeDtypeStruct(own.shape, own.dtype) for own in types]
+
+        with jax.enable_x64(self._is_float64):
+            jitted = jax.jit(function, keep_unused=True)
+            return jitted.lower(shapes(self.jaxpr.constvars), *shapes(self.jaxpr.invars)).as_text()
 
     def __hash__(self) -> int:
-        return hash(self.digest)
+        return hash(self._outline)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Code) and other.digest == self.digest
-
-    def __repr__(self) -> str:
-        return f"Code({self.digest})"
+        if other is self:
+            return True
+        if not isinstance(other, Code) or other._outline != self._outline:
+            return False
+        return self.digest is not None and other.digest == self.digest
 
 
 class Program(eqx.Module):
@@ -131,7 +162,7 @@ class Program(eqx.Module):
         reached = set(sources)
         for equation in jaxpr.eqns:
             if operations.variables(equation.invars) & reached:
-                reached.update(equation.outvars)
+                reached |= jaxprs.changed_by(equation)
 
         flags = [not isinstance(atom, Literal) and atom in reached for atom in jaxpr.outvars]
         return jax.tree.unflatten(jax.tree.structure(self.code.results), flags)
@@ -197,49 +228,6 @@ def _run(
 def _snapshot(constant: AnyArray) -> AnyArray:
     """A copy of a NumPy array, which its owner could otherwise edit later."""
     return constant if isinstance(constant, jax.Array) else np.array(constant)
-
-
-def _has_users_derivative(jaxpr: Jaxpr) -> bool:
-    """Whether it has a custom derivative that is not one of the `LIBRARIES`'."""
-    for equation in operations.equations(jaxpr):
-        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            source = str(operations.inner(equation)[0].debug_info.func_src_info)
-            if not LIBRARIES.search(source):
-                return True
-    return False
-
-
-def _gradient_code(traced: ClosedJaxpr, results: Mapping[str, object]) -> bytes | None:
-    """The text and numbers of the gradient of "total", or None if that calls outside code."""
-
-    def total(constants: Sequence[AnyArray], *args: object) -> jax.Array:
-        return _run(traced.jaxpr, results, constants, ["total"], args)["total"]
-
-    with contextlib.suppress(Exception):  # if it has no gradient, there is none to go out of date
-        avals = jaxprs.array_types(traced.jaxpr.invars)
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        gradient = jax.make_jaxpr(jax.grad(total, argnums=1))(list(traced.consts), *shapes)
-        if guards.calls_outside_code(gradient):
-            return None
-        return str(gradient).encode() + _embedded_numbers(gradient)
-    return b""
-
-
-def _embedded_numbers(node: object) -> bytes:
-    """The numbers inside a jaxpr, or a list of its operands, that its text rounds or leaves out."""
-    if isinstance(node, tuple | list):
-        return b"".join(map(_embedded_numbers, node))
-    if isinstance(node, Literal):
-        return _bytes(node.val)
-    if isinstance(node, Jaxpr | ClosedJaxpr):
-        constants = b"".join(map(_bytes, getattr(node, "consts", ())))
-        return constants + _embedded_numbers(_operands(node))
-    return b""
-
-
-def _operands(jaxpr: Jaxpr | ClosedJaxpr) -> list[list[object]]:
-    """The inputs and the parameters of each equation. A parameter may be a further jaxpr."""
-    return [[*equation.invars, *equation.params.values()] for equation in jaxpr.eqns]
 
 
 def _bytes(value: object) -> bytes:

@@ -241,6 +241,17 @@ def sites(given: object, names: Sequence[str]) -> dict[str, AnyArray]:
     return {name: floats(f"sites[{name!r}]", given[name]) for name in names}
 
 
+def nan_is_allowed() -> None:
+    """Refuse to sample while JAX is set to stop at a NaN or an infinity, or not to compile."""
+    for option in ("jax_debug_nans", "jax_debug_infs", "jax_disable_jit"):
+        if getattr(jax.config, option):
+            raise ValueError(
+                f"The samplers cannot run with {option} on: they are compiled loops, and meet NaN "
+                "and infinities as a matter of course, far from the posterior. Turn it off for "
+                f'this call with jax.config.update("{option}", False).'
+            )
+
+
 def explain(what: str, error: Exception, where: str) -> str:
     """One line on why a user's function failed."""
     message = f"{what} raised {type(error).__name__} {where}: {first_line(error)}"

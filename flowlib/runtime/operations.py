@@ -16,8 +16,10 @@ FACTORISATIONS = frozenset({
     "cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu", "qr",
     "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve",
 })  # fmt: skip
-# The operations that may run for ever or raise. A custom derivative may hide either kind.
-HAZARDS = frozenset({"while", "pure_callback", "custom_vjp_call"})
+# The operations that may run for ever or raise. The last three may hide either kind.
+HAZARDS = frozenset({
+    "while", "pure_callback", "custom_vjp_call", "linear_solve", "call_hi_primitive"
+})  # fmt: skip
 VIEWS = frozenset({"broadcast_in_dim", "iota", "reshape", "squeeze", "convert_element_type"})
 SLICES = frozenset({"dynamic_slice", "slice", "gather"})
 

@@ -156,6 +156,7 @@ def _sample(
     progress_bar: bool,
 ) -> Result:
     """Warm the chains up, and then extend a result that has no draws yet."""
+    checks.nan_is_allowed()
     rng = checks.generator(key)
     flow = kernel.flow
     num_chains, num_samples = check_sizes(target, num_chains, num_samples)
