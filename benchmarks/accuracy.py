@@ -16,7 +16,7 @@ import numpy as np
 import flowlib
 from benchmarks import stored, suites
 from benchmarks.cases import Case
-from flowlib.inference.settings import USUAL_BUDGET
+from flowlib.inference.config import Budget
 
 
 def score(case: Case, seed: int, **options: int) -> dict:
@@ -25,9 +25,14 @@ def score(case: Case, seed: int, **options: int) -> dict:
     result = flowlib.infer(
         jax.random.key(seed), case.model, case.args, progress_bar=False, **options
     )
+    result.samples  # noqa: B018  (they are computed when first asked for)
+    return {"cpu": time.process_time() - start} | judge(case, result)
+
+
+def judge(case: Case, result: flowlib.Result) -> dict:
+    """A result's errors and its problems."""
     draws = {name: np.concatenate(draws) for name, draws in result.samples.items()}
     figures = {
-        "cpu": time.process_time() - start,
         "gradients": result.num_gradients,
         "error": case.judge(draws),
         "ess": result.min_ess,
@@ -74,7 +79,7 @@ def main() -> None:
     names = [name for given in options.names for name in suites.SUITES.get(given, [given])]
     names = [name for name in names if options.data or options.table or not suites.needs_data(name)]
     names, seeds = (["crescent"], 1) if options.smoke else (names, options.seeds)
-    budget = {"max_gradients": USUAL_BUDGET // 10} if options.starved else {}
+    budget = {"max_gradients": Budget.usual // 10} if options.starved else {}
     labels = {name: f"{'starved' if options.starved else 'accuracy'}_{name}" for name in names}
     for name in () if options.table else names:
         case = suites.load(name, options.data)

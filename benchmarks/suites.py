@@ -14,6 +14,7 @@ SUITES = {
     "science": [*science.CASES],
     "held_out": [*held_out.CASES],
 }
+SMALL = [name for name in SUITES["usual"] + SUITES["hard"] if name != "varying_slopes"]
 BUILDERS = models.BUILT | hard.CASES | large.CASES | science.CASES | held_out.CASES
 
 

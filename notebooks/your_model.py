@@ -257,7 +257,7 @@ def _(mo):
     mo.md(r"""
     ## Watch `infer` work
 
-    This is the run above, from `result.stages`. Climbs look for maxima, and particles cool from the prior. A flow is fitted to what they found, and the chains then jump by its proposals. A Metropolis test on each jump keeps the draws exact.
+    This is the run above, from `result.stages`. An optimiser looks for modes, and tempering moves particles from the prior to the posterior. A flow is fitted to what they found, and the chains then jump by its proposals. A Metropolis test on each jump keeps the draws exact.
     """)
 
 

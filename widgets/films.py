@@ -209,20 +209,21 @@ def inference(result: Result, beside: Result, first: Sequence[str] = ()) -> Film
         return Shot(title, [layer], captions, window, seconds=4, glide=is_path)
 
     shots = []
-    search = result.stages["explore"]["searched"]
-    paths = search["paths"]
-    if paths.size:
-        caption = f"{paths.shape[1]} of {search['climbs']:,} climbs set out to find maxima."
-        shots.append(stage("Climbing", paths, [caption], is_path=True))
+    # A result that an earlier version saved has other records, which are not shown.
+    search = result.stages["explore"].get("search")
+    if search is not None and search["paths"].size:
+        paths = search["paths"]
+        caption = f"{paths.shape[1]} of {search['num_starts']:,} optimiser runs look for modes."
+        shots.append(stage("Searching", paths, [caption], is_path=True))
 
-    tempering = result.stages["explore"]["cooled"]
+    tempering = result.stages["explore"].get("tempering")
     if tempering is not None and tempering["particles"].size:
         captions = [
-            f"Particles cool from the prior to the posterior: β = {beta:.2g}."
+            f"Particles move from the prior to the posterior: β = {beta:.2g}."
             for beta in tempering["betas"]
         ]
         particles = _scattered(result, tempering["particles"])
-        shots.append(stage("Cooling", particles, captions, is_path=False))
+        shots.append(stage("Tempering", particles, captions, is_path=False))
 
     fits = result.stages["adapt"]["rounds"]
     if fits:

@@ -13,8 +13,8 @@ from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.parts import Part
 from flowlib.inference.diagnosis import Landmarks
 from flowlib.inference.kernel import Moves
-from flowlib.inference.maxima import Maximum
 from flowlib.inference.sampling import Chains
+from flowlib.inference.search.maxima import Maximum
 from flowlib.inference.symmetry import Exchange, Symmetry
 from flowlib.results.result import PlainData, Result
 
@@ -23,7 +23,7 @@ class Continuation(NamedTuple):
     """All that is needed to go on, but for the model."""
 
     chains: Chains
-    max_turns: int
+    max_iterations: int
     """The limit on the iterations of any loop in the density."""
     landmarks: Landmarks
     notes: tuple[str, ...]
@@ -39,14 +39,15 @@ class Continuation(NamedTuple):
             "proposal": chains.proposal.flow,
             "proposal_log_weights": chains.proposed,
             "symmetry": as_plain(chains.symmetry),
-            "keeps_to_one_copy": chains.confined,
-            "max_loop_iterations": self.max_turns,
+            "keeps_to_one_copy": chains.keeps_to_one_copy,
+            "max_loop_iterations": self.max_iterations,
             "maxima": tuple(
                 {"location": own.x, "scale_tril": own.factor, "log_mass": own.log_mass}
                 for own in landmarks.maxima
             ),
             "tempering_log_evidence": landmarks.log_evidence,
             "particles": landmarks.particles,
+            "noisy_log_mass": landmarks.noisy_log_mass,
             "notes": self.notes,
         }
 
@@ -58,17 +59,20 @@ class Continuation(NamedTuple):
             proposal=Proposal(*kept["proposal"].layers),
             step_size=kept["step_size"],
             symmetry=symmetry_of(result),
-            confined=kept["keeps_to_one_copy"],
+            keeps_to_one_copy=kept["keeps_to_one_copy"],
             moves=Moves(**kept["moves"]),
             x=kept["positions"],
             thinning=kept["thinning"],
             proposed=kept["proposal_log_weights"],
         )
+        no_draws = chains.x[:0]
         maxima = tuple(
-            Maximum(own["location"], np.nan, own["scale_tril"], None, own["log_mass"], np.nan)
+            Maximum(own["location"], np.nan, own["scale_tril"], no_draws, own["log_mass"], np.nan)
             for own in kept["maxima"]
         )
-        landmarks = Landmarks(maxima, kept["tempering_log_evidence"], kept["particles"])
+        landmarks = Landmarks(
+            maxima, kept["tempering_log_evidence"], kept["particles"], kept["noisy_log_mass"]
+        )
         return Continuation(chains, kept["max_loop_iterations"], landmarks, kept["notes"])
 
 

@@ -1,22 +1,24 @@
 """The one call."""
 
+import dataclasses
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from flowlib.inference import guesses
-from flowlib.inference.adaptation import adapt
+from flowlib.inference import diagnosis, guesses
+from flowlib.inference.adaptation.stage import adapt
+from flowlib.inference.config import Config
 from flowlib.inference.exploration import explore
 from flowlib.inference.fitting import fit
+from flowlib.inference.guesses import Init
 from flowlib.inference.journal import Journal, question
-from flowlib.inference.meter import Meter
-from flowlib.inference.outcome import new_result
+from flowlib.inference.outcome import Records, new_result
+from flowlib.inference.run import Run
 from flowlib.inference.sampling import sample
-from flowlib.inference.settings import LEAST_BUDGET, USUAL_ACCEPTANCE, USUAL_PARTICLES, Settings
 from flowlib.models import mistakes
 from flowlib.models.targets import check_no_arguments, posterior_of
 from flowlib.results.result import Result, check_sizes
@@ -26,21 +28,19 @@ from flowlib.storage import identity
 from flowlib.storage.checkpoints import Checkpoint, check_path
 from flowlib.targets.base import Target
 
-MAX_PARTICLES = 2**16
-
 
 def infer(
     key: Array,
-    model_or_target: Callable[..., Any] | Target,
-    model_args: Sequence[Any] = (),
-    model_kwargs: Mapping[str, Any] | None = None,
+    model_or_target: Callable[..., object] | Target,
+    model_args: Sequence[object] = (),
+    model_kwargs: Mapping[str, object] | None = None,
     *,
-    num_chains: int = 4,
-    num_samples: int = 1000,
-    num_particles: int = USUAL_PARTICLES,
-    max_rounds: int = 8,
+    num_chains: int = Config.num_chains,
+    num_samples: int = Config.num_samples,
+    num_particles: int = Config.num_particles,
+    max_rounds: int = Config.max_rounds,
     target_accept_prob: float | None = None,
-    init: Mapping[str, Any] | Result | None = None,
+    init: Init = None,
     checkpoint: str | os.PathLike[str] | None = None,
     max_gradients: int | None = None,
     progress_bar: bool = True,
@@ -50,57 +50,97 @@ def infer(
     It searches for modes, fits a flow to what it finds, and runs exact MCMC through that flow.
     Read `result.problems` before the draws.
 
-    `num_particles` sets the size of the search, and `max_rounds` the most refits. `init` adds
-    places to look: a dict of site values, for one point or many, or an earlier result. If a run
-    with a `checkpoint` file is killed, the same call resumes it. `max_gradients` bounds the run.
-    `target_accept_prob`, by default 0.8, is what NUTS's step size is tuned to: nearer 1, steps are
-    shorter and fewer trajectories diverge.
-
         result = flowlib.infer(key, model, (x, y))
         result.problems, result.samples["mu"], result.log_evidence
+
+    Args:
+        key: A JAX random key.
+        model_or_target: A NumPyro model, or a `Target`.
+        model_args: The model's positional arguments.
+        model_kwargs: Its keyword arguments.
+        num_chains: How many chains to run.
+        num_samples: The draws to keep from each.
+        num_particles: The size of the search. Its optimiser runs and particles grow in proportion.
+        max_rounds: The most times that the flow is refitted.
+        target_accept_prob: What NUTS's step size is tuned to, by default 0.8. Nearer 1, steps are
+            shorter and fewer trajectories diverge.
+        init: More places to look: a dict of site values, for one point or many, or an earlier
+            result. The rest of the search is the same.
+        checkpoint: A file. If the run is killed, the same call resumes from it.
+        max_gradients: A limit on the whole run.
+        progress_bar: Whether to show progress.
     """
     checks.nan_is_allowed()
-    rng = checks.generator(key)
-    keys = [checks.new_key(rng) for _ in range(5)]
+    key = checks.key(key)
     target = _as_target(model_or_target, model_args, model_kwargs)
-    guesses.check(target, init)
-    accept = USUAL_ACCEPTANCE if target_accept_prob is None else target_accept_prob
-    options = (
-        *check_sizes(target, num_chains, num_samples),
-        checks.count("num_particles", num_particles, least=16, most=MAX_PARTICLES),
-        checks.count("max_rounds", max_rounds, most=1000),
-        checks.number("target_accept_prob", accept, below=1),
-    )
-    limit = np.inf
+    given = guesses.read(target, init)
+    accept = Config.target_accept_prob if target_accept_prob is None else target_accept_prob
+    limit = math.inf
     if max_gradients is not None:
-        limit = checks.count("max_gradients", max_gradients, least=LEAST_BUDGET, most=2**62)
+        limit = checks.count("max_gradients", max_gradients, least=Config.budget.least, most=2**62)
+    config = Config(
+        *check_sizes(target, num_chains, num_samples),
+        num_particles=checks.count("num_particles", num_particles, least=16, most=2**16),
+        max_rounds=checks.count("max_rounds", max_rounds, most=1000),
+        target_accept_prob=checks.number("target_accept_prob", accept, below=1),
+        max_gradients=limit,
+    )
+
     journal = Journal()
-    if (path := check_path(checkpoint)) is not None:
+    path = check_path(checkpoint)
+    if path is not None:
         code = f"{identity.of_code()} {jax.__version__}"
-        run = jax.random.key_data(keys[0]), options, limit, guesses.identity(init)
-        saved = Checkpoint(path, code=code).of((code, question(target), run))
-        journal = Journal(saved, free_steps=1)  # the first only reads the model
+        asked = code, question(target), jax.random.key_data(key), repr(config), given
+        journal = Journal(Checkpoint(path, code=code).of(asked), free_steps=1)
 
+    with gauge("infer", progress_bar) as report:
+        try:
+            return solve(key, target, Run(config, given, report=report, journal=journal))
+        finally:
+            journal.write()
+
+
+def solve(key: Array, target: Target, run: Run) -> Result:
+    """`infer`, once its arguments are checked. A symmetry that the draws refute costs a rerun."""
+    rng = checks.generator(key)
+    naming_sites = mistakes.naming_sites(posterior_of(target))
     # Far from the mass, overflow is expected and read as zero density.
-    with jax.enable_x64(True), np.errstate(all="ignore"), threads.one_blas_thread():
-        with gauge("infer", progress_bar) as report, mistakes.naming_sites(posterior_of(target)):
-            settings = Settings(*options, init, Meter(limit, report), journal)
-            try:
-                found, explored = explore(keys[0], target, settings)
-                target = found.target(target)
-                start, fitted = fit(keys[1], target, found, settings)
-                tuned, adapted = adapt(keys[2], target, found, start, settings)
-                (chains, drawn), sampled = sample(keys[3], target, found, tuned, settings)
-            finally:
-                journal.write()
-        stages = {"explore": explored, "fit": fitted, "adapt": adapted, "sample": sampled}
-        return new_result(keys[4], target, found, tuned, chains, drawn, stages)
+    with jax.enable_x64(True), np.errstate(all="ignore"), threads.one_blas_thread(), naming_sites:
+        result = _run_stages(rng, target, run)
+
+        is_refuted = any(problem.code == diagnosis.INEXACT_SYMMETRY for problem in result.findings)
+        if is_refuted and result.num_gradients < run.config.max_gradients / 4:
+            run = dataclasses.replace(run, config=run.config.without("exchanges", "sign_flips"))
+            result = _run_stages(rng, target, run.after(result.num_gradients))
+    return result
 
 
-def _as_target(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Target:
+def _run_stages(rng: np.random.Generator, target: Target, run: Run) -> Result:
+    found, explored = explore(checks.new_key(rng), target, run)
+    run = run.after(explored.gradients)
+
+    start, fitted = fit(checks.new_key(rng), found, run)
+    run = run.after(fitted.gradients)
+
+    tuned, adapted = adapt(checks.new_key(rng), found, start, run)
+    run = run.after(adapted.gradients)
+
+    chains, drawn, sampled = sample(checks.new_key(rng), found, tuned, run)
+    run = run.after(sampled.gradients)
+
+    records = Records(explored, fitted, adapted, sampled)
+    return new_result(checks.new_key(rng), found, tuned, chains, drawn, records, run)
+
+
+def _as_target(
+    model: Callable[..., object] | Target,
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None,
+) -> Target:
     if not isinstance(model, Target):
         return Target.from_numpyro(model, args, kwargs)
     check_no_arguments(args, kwargs)
-    if (posterior := posterior_of(model)) is not None:
+    posterior = posterior_of(model)
+    if posterior is not None:
         mistakes.check_unchanged(posterior)  # other coordinates need the model traced again
     return model

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from flowlib.inference.config import Config
 from flowlib.inference.meter import Meter
-from flowlib.inference.reference import Reference
+from flowlib.inference.starts import Reference
 from flowlib.models import guarded, posterior, row_loop
+from flowlib.models.targets import posterior_of
 from flowlib.runtime import devices, operations, precision, threads
 from flowlib.sampling.chains import DENSITIES_PER_GRADIENT
 from flowlib.targets.base import Target
 from flowlib.targets.density import Density, Formula
-
-MAX_TEMPERED = 256  # dimensions; a larger target is spared the cost of its reference
 
 
 class Tempered(eqx.Module):
@@ -29,13 +28,15 @@ class Tempered(eqx.Module):
 
     density: Density
     reference: Reference | None
-    beta: Any
+    """None for a target that is too large to be tempered, which is spared its cost."""
+    beta: np.float64
 
     def __call__(self, x: Array) -> Array:
         density = self.density
         if self.reference is None:
             return density(x)
         if isinstance(density, guarded.Guarded) and isinstance(density.unguarded, Formula):
+            # A model's own priors are part of the base, so they are not raised to the power.
             tempered = Formula(posterior.tempered, (*density.unguarded.args, self.beta))
             value = dataclasses.replace(density, unguarded=tempered)(x)
         else:
@@ -51,57 +52,83 @@ class Evaluator:
     tempered: Tempered
     cost: float
     """About how many multiplications one density takes."""
+    config: Config
     meter: Meter
 
     @staticmethod
     def of(
-        target: Target, meter: Meter, reference: Reference | None = None, cost: float | None = None
+        target: Target,
+        config: Config,
+        meter: Meter,
+        reference: Reference | None = None,
+        cost: float | None = None,
     ) -> "Evaluator":
-        kept = (reference or Reference.of(target)) if target.dim <= MAX_TEMPERED else None
-        tempered = jax.device_put(Tempered(target.density, kept, np.float64(1)))
-        return Evaluator(
-            target, tempered, cost or operations.cost(target.density, target.dim), meter
-        )
+        """An evaluator at β = 1. The reference and the cost are worked out if not given."""
+        reference = reference or Reference.of(target)
+        can_be_tempered = target.dim <= config.search.most_dimensions
+        tempered = Tempered(target.density, reference if can_be_tempered else None, np.float64(1))
+        cost = cost or operations.cost(target.density, target.dim)
+        return Evaluator(target, jax.device_put(tempered), cost, config, meter)
 
     @property
-    def max_turns(self) -> int:
-        """The most turns of any loop in the density."""
+    def max_iterations(self) -> int:
+        """Of any loop in the density."""
         return guarded.max_iterations(self.target.density)
 
-    def limited(self, max_turns: int) -> "Evaluator":
-        """The evaluator with another limit on the density's loops."""
-        target = self.target.with_max_iterations(max_turns)
-        return Evaluator.of(target, self.meter, self.tempered.reference, self.cost)
+    def on(self, target: Target, reference: Reference | None = None) -> "Evaluator":
+        """The evaluator of the same posterior in other coordinates, or with another reference."""
+        target = target.with_max_iterations(self.max_iterations)
+        return Evaluator.of(target, self.config, self.meter, reference, self.cost)
 
-    def start_compiling(self) -> None:
-        """Compile the gradient on another core, while this thread does other work."""
-        in_background(lambda: self.gradients(np.zeros((0, self.target.dim))))
+    def limited(self, max_iterations: int) -> "Evaluator":
+        """The evaluator with another limit on the density's loops."""
+        if max_iterations == self.max_iterations:
+            return self
+        target = self.target.with_max_iterations(max_iterations)
+        return Evaluator.of(target, self.config, self.meter, self.tempered.reference, self.cost)
 
     def at(self, beta: float) -> "Evaluator":
         """The evaluator of the tempered density."""
         tempered = dataclasses.replace(self.tempered, beta=np.float64(beta))
         return dataclasses.replace(self, tempered=tempered)
 
+    def uncounted(self) -> "Evaluator":
+        """The evaluator with a meter that nothing reads, for work that leads to no draw."""
+        return dataclasses.replace(self, meter=Meter())
+
+    def start_compiling(self) -> None:
+        """Compile the gradient on another core, while this thread does other work."""
+        in_background(lambda: self.uncounted().gradients(np.zeros((0, self.target.dim))))
+
     def values(self, x: np.ndarray, *, keep_nan: bool = False) -> np.ndarray:
         """The log density of each row."""
-        self._count(math.ceil(len(x) / DENSITIES_PER_GRADIENT))
+        self.meter.spend(math.ceil(len(x) / DENSITIES_PER_GRADIENT))
         found = row_loop.map_rows(_value, self.tempered, x, cost=self.cost)
-        usable = np.isfinite(x).all(1) & (np.isfinite(found) | (keep_nan & np.isnan(found)))
-        return np.where(usable, found, -np.inf)
+        is_usable = np.isfinite(found) | (keep_nan & np.isnan(found))
+        return np.where(is_usable & np.isfinite(x).all(1), found, -np.inf)
 
     def gradients(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density and its gradient, in which an entry that is not finite counts as zero."""
-        self._count(len(x))
+        self.meter.spend(len(x))
         cost = DENSITIES_PER_GRADIENT * self.cost
         found, slopes = row_loop.map_rows(_gradient, self.tempered, x, width=x.shape[1], cost=cost)
-        usable = np.isfinite(x).all(1) & np.isfinite(found)
-        slopes[~(usable[:, None] & np.isfinite(slopes))] = 0
-        return np.where(usable, found, -np.inf), slopes
+        is_usable = np.isfinite(found) & np.isfinite(x).all(1)
+        slopes[~(is_usable[:, None] & np.isfinite(slopes))] = 0
+        return np.where(is_usable, found, -np.inf), slopes
 
-    def _count(self, gradients: int) -> None:
-        if gradients:
-            self.meter.require(gradients)
-            self.meter.spend(gradients)
+    def log_joint(self, x: np.ndarray) -> np.ndarray:
+        """The log density of the sites' values, without the Jacobian of the coordinates."""
+        model = posterior_of(self.target)
+        return self.values(x) - (0 if model is None else model.latents_at(x)["log_det"])
+
+    def log_ratio(self, x: np.ndarray) -> np.ndarray:
+        """log target − log base, which for a model with proper priors is its log-likelihood."""
+        ratio = self.values(x) - self.at(0).values(x)
+        return np.where(np.isfinite(ratio), ratio, -np.inf)
+
+    def allows_values(self, count: float) -> bool:
+        """Whether the budget has room for the density at this many points."""
+        return self.meter.allows(count / DENSITIES_PER_GRADIENT)
 
 
 def in_background(function: Callable[[], object]) -> None:

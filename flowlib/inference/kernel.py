@@ -1,16 +1,19 @@
-"""The kernel of `infer`: that of `flowlib.sampling.kernel`, for a flow that is a mixture.
+"""The Markov kernel of `infer`: that of `flowlib.sampling.kernel`, for a flow that is a mixture.
 
-The flow is Φ(z) = outer(component(z)), and either part may be missing. Where there are several
-components, the state includes one of them, drawn in proportion to its density there. NUTS runs
-through that component alone, so each mode has its own geometry.
+The flow is x = outer(y), where y = component(z) for one of the mixture's components and z is
+standard normal. A chain's state is y together with a component, which is drawn in proportion to its
+share of the flow's density q at y. One transition makes up to three kinds of move:
 
-A jump proposes a fresh draw of the flow (Gabrié, Rotskoff and Vanden-Eijnden 2022,
-arXiv:2105.12603). A swap keeps z and changes the component, which crosses between similar modes in
-dimensions where no fresh draw is accepted. Every move has a Metropolis test, so the target is
-invariant whatever the flow.
+1. *Swaps* keep z and change the component. They cross between modes of similar shape, in
+   dimensions where no fresh draw would be accepted.
+2. *Jumps* propose a fresh draw of the flow (Gabrié, Rotskoff and Vanden-Eijnden 2022,
+   arXiv:2105.12603). Both are accepted with probability min(1, w′ / w), where w = p / q.
+3. A *tree* of NUTS runs in z, through the state's own component, so that each mode has its own
+   geometry.
+
+Every move has a Metropolis test, so the target is invariant however badly the flow fits.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,28 +33,26 @@ from flowlib.sampling.kernel import Info
 from flowlib.sampling.trees import Point, Tree
 from flowlib.sampling.tuning import Tuning
 
-HEAVY_FREEDOM = (
-    3  # of the Student t from which some jumps draw z, to reach tails that the flow lacks
-)
+HEAVY_FREEDOM = 3  # of the Student t from which some jumps draw z
 DEPTH = 10  # the most doublings of any tree
 SHORTEST_STEP = 0.01  # as a share of the tuned step size
 
 
 class Moves(Part):
-    """What a transition does. None of it needs another compilation."""
+    """What a transition does. In compiled code the fields are arrays, so any values share it."""
 
-    jumps: Any = 0
-    swaps: Any = 0
-    tree_period: Any = 1
+    jumps: int = 0
+    swaps: int = 0
+    tree_period: int = 1
     """One transition in this many builds a NUTS tree."""
-    max_leapfrogs: Any = 2**20
+    max_leapfrogs: int = 2**20
     """A tree stops doubling at this many states, if its depth allows so many."""
-    heavy_share: Any = 0.0
+    heavy_share: float = 0.0
     """The share of jumps whose base is a Student t."""
-    short_share: Any = 0.0
+    short_share: float = 0.0
     """The share of trees that take shorter steps, for any neck that the flow has left."""
-    target_accept: Any = 0.8
-    adapt: Any = False
+    target_accept: float = 0.8
+    adapt: bool = False
     """Whether the step size is being tuned."""
 
     def to_plain(self) -> dict[str, float]:
@@ -61,21 +62,21 @@ class Moves(Part):
 
     def typed(self) -> "Moves":
         """With one type for each field, however it was written, so that all share a compilation."""
-        fields = dataclasses.fields(Moves)
-        return Moves(*(np.asarray(getattr(self, f.name), type(f.default)) for f in fields))
+        return jax.tree.map(lambda own, usual: np.asarray(own, type(usual)), self, Moves())
 
 
 class Kernel(NamedTuple):
     """A target, a flow for it and the moves to make. Chains are held as points y = component(z)."""
 
-    density: Any  # the log density of one point x
+    density: Callable[[Array], Array]
+    """The target's log density at one point x."""
     moves: Moves
-    outer: Flow | None = None
-    mixture: Mixture | None = None
-    count: Any = 1  # of the mixture's components; any after those are padding
-    region: Any = (
-        None  # says whether a point x is allowed; NUTS may pass through those that are not
-    )
+    outer: Flow
+    mixture: Mixture
+    num_components: np.int32
+    """Of the mixture. Any after those are padding."""
+    region: Callable[[Array], Array] | None
+    """Says whether a point x is allowed. A tree may pass through those that are not."""
 
     def transitions(self, dim: int) -> "Transitions":
         """The moves, as `chains.advance` asks for them inside its compiled code."""
@@ -83,19 +84,32 @@ class Kernel(NamedTuple):
 
 
 class State(NamedTuple):
+    """Where one chain is."""
+
     y: Array
-    log_p: Array  # of the target, as a density of y
-    log_q: Array  # of the proposal
+    log_p: Array
+    """Of the target, as a density of y."""
+    log_q: Array
+    """Of the mixture."""
     component: Array
     z: Array
-    log_share: Array  # that component's share of q
-    gradient: Array  # of the pullback at z
+    """The point that this component maps to y."""
+    log_share: Array
+    """This component's share of q."""
+    gradient: Array
+    """Of the pullback at z, if `has_gradient`. A jump does not need it, and so does not find it."""
     has_gradient: Array
-    entering: Array  # whether the density at y is still to be found, and a component to be drawn
+    entering: Array
+    """Whether the density at y is still to be found, and a component to be drawn afresh."""
 
     @property
     def position(self) -> Array:
         return self.y
+
+
+# Over some components: their total density, the one that is chosen so far (its index, z and term),
+# the term of the chain's own component, and a uniform number.
+_Visited = tuple[Array, tuple[Array, Array, Array], Array, Array]
 
 
 class Transitions:
@@ -165,7 +179,13 @@ class Transitions:
         step_size = jnp.exp(tuning.log_step_size) * jnp.where(is_short, SHORTEST_STEP**shortness, 1)
         depth: Any = _DepthLimit(self.moves.max_leapfrogs)
         end, tree = trees.grow(
-            own, pulled_back, self._point(old), step_size, tuning.inverse_mass, depth
+            own,
+            pulled_back,
+            self._point(old),
+            step_size,
+            tuning.inverse_mass,
+            depth,
+            count_walls=False,
         )
 
         y, log_det = component(end.position)
@@ -180,7 +200,9 @@ class Transitions:
         # The tree has kept the target invariant. This test does the same for the component's share
         # of it, and entering again then draws the component afresh.
         taken = (jnp.log(testing) < log_share - old.log_share) & self._allowed(y)
-        state = select(taken, new, old)._replace(entering=jnp.asarray(self.kernel.count > 1))
+        state = select(taken, new, old)._replace(
+            entering=jnp.asarray(self.kernel.num_components > 1)
+        )
         adapted = tuning.updated(tree.acceptance_rate, self.moves.target_accept)
         return state, select(self.moves.adapt & ~is_short, adapted, tuning), tree
 
@@ -191,13 +213,12 @@ class Transitions:
         return Point(state.z, self._pulled(state), state.gradient, state.has_gradient)
 
     def _log_p(self, y: Array) -> Array:
-        outer = self.kernel.outer
-        x, log_det = (y, 0) if outer is None else forward_point(outer, y)
+        x, log_det = forward_point(self.kernel.outer, y)
         return self.kernel.density(x) + log_det
 
-    def _allowed(self, y: Array) -> Any:
-        region, outer = self.kernel.region, self.kernel.outer
-        return region is None or region(y if outer is None else forward_point(outer, y)[0])
+    def _allowed(self, y: Array) -> Array | bool:
+        region = self.kernel.region
+        return region is None or region(forward_point(self.kernel.outer, y)[0])
 
     def _pulled(self, state: State) -> Array:
         """The log density of the pullback through the state's own component."""
@@ -206,15 +227,11 @@ class Transitions:
 
     def _locate(self, y: Array, log_p: Array, own: Array, uniform: Array) -> tuple[State, Array]:
         """The state at y, with a component drawn afresh, and the log share there of `own`."""
-        mixture, unknown = self.kernel.mixture, (*_no_gradient(y), jnp.array(False))
-        if mixture is None:
-            whole = jnp.zeros(())
-            return State(y, log_p, self._base_log_prob(y), jnp.int32(0), y, whole, *unknown), whole
 
-        def visit(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        def visit(index: Array, carry: _Visited) -> _Visited:
             """Add a component to the sum, and choose it in proportion to its share so far."""
             total, chosen, own_term, uniform = carry
-            z, log_det = mixture.component(index).inverse_point(y)
+            z, log_det = self.kernel.mixture.component(index).inverse_point(y)
             term = self._log_weight(index) + self._base_log_prob(z) + log_det
             term = jnp.where(term > -1e300, term, -1e300)  # also where it is NaN
             total = jnp.logaddexp(total, term)
@@ -227,22 +244,22 @@ class Transitions:
 
         none = jnp.full((), -jnp.inf)
         start = none, (jnp.int32(0), y, none), none, uniform
-        count = jnp.asarray(self.kernel.count, jnp.int32)
+        count = jnp.asarray(self.kernel.num_components, jnp.int32)
         log_q, (index, z, term), own_term, _ = jax.lax.fori_loop(jnp.int32(0), count, visit, start)
-        return State(y, log_p, log_q, index, z, term - log_q, *unknown), own_term - log_q
+        state = State(y, log_p, log_q, index, z, term - log_q, *_no_gradient(y), jnp.array(False))
+        return state, own_term - log_q
 
-    def _component(self, index: Array) -> Callable[[Array], tuple[Array, Any]]:
-        mixture = self.kernel.mixture
-        return (lambda z: (z, 0)) if mixture is None else mixture.component(index).forward_point
+    def _component(self, index: Array) -> Callable[[Array], tuple[Array, Array]]:
+        return self.kernel.mixture.component(index).forward_point
 
-    def _log_weight(self, index: Array) -> Any:
-        return 0 if self.kernel.mixture is None else self.kernel.mixture.log_weights[index]
+    def _log_weight(self, index: Array) -> Array:
+        return jnp.asarray(self.kernel.mixture.log_weights)[index]
 
     def _choose(self, uniform: Array) -> Array:
         """A component, drawn by the mixture's weights."""
 
         def is_past(carry: tuple[Array, Array]) -> Array:
-            return (carry[1] < uniform) & (carry[0] + 1 < self.kernel.count)
+            return (carry[1] < uniform) & (carry[0] + 1 < self.kernel.num_components)
 
         def advance(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             return carry[0] + 1, carry[1] + jnp.exp(self._log_weight(carry[0] + 1))
@@ -273,7 +290,7 @@ class _DepthLimit:
     BlackJAX uses its limit in two ways: as the length of a buffer, and in the test `depth < limit`.
     """
 
-    def __init__(self, max_leapfrogs: Array) -> None:
+    def __init__(self, max_leapfrogs: int) -> None:
         self.max_leapfrogs = max_leapfrogs
 
     def __index__(self) -> int:

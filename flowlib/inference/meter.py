@@ -1,44 +1,51 @@
-"""Counting a run's gradients, against its budget and on its progress bar."""
+"""Counting a stage's gradients, against the budget and on the progress bar."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-
-class OutOfBudget(Exception):
-    """The next step would take more gradients than its stage has left. Every stage catches this."""
+Report = Callable[[str, int], None]
+"""`report(activity, gradients so far)` shows progress."""
 
 
 class Meter:
-    """`report(stage, spent)` is told of every change."""
+    """Each stage makes a meter of its own, and asks it before any costly step.
+
+    Args:
+        limit: The gradients that the whole run may spend.
+        spent: Those that earlier stages have spent.
+        report: Is told of every change.
+    """
 
     def __init__(
-        self, limit: float = math.inf, report: Callable[[str, int], None] = lambda *_: None
+        self, limit: float = math.inf, spent: int = 0, report: Report = lambda *_: None
     ) -> None:
-        self.limit, self.ceiling, self.report = limit, math.inf, report
-        self.spent, self.doing = 0, ""
+        self.limit = limit
+        self.spent = spent
+        self.report = report
+        self.activity = ""
+        self.ceiling = math.inf
+        self.ran_out = False
+        """Whether any step has been refused."""
 
     @property
     def left(self) -> float:
-        """What the current stage may still spend."""
+        """What the present activity may still spend."""
         return self.ceiling - self.spent
 
-    @contextlib.contextmanager
-    def stage(self, doing: str, share: float) -> Iterator[None]:
-        """A stage that may go on until this share of the whole budget has been spent.
+    def begin(self, activity: str, share: float = math.inf) -> None:
+        """Start an activity that may go on until this share of the limit has been spent.
 
-        The share is infinite for a short stage without which there would be no result.
+        The share is infinite for a short one without which there would be no result.
         """
-        self.doing, self.ceiling = doing, share * self.limit
-        try:
-            yield
-        finally:
-            self.ceiling = math.inf
+        self.activity = activity
+        self.ceiling = share * self.limit
 
-    def require(self, gradients: float) -> None:
-        if gradients > self.left:
-            raise OutOfBudget
+    def allows(self, gradients: float) -> bool:
+        """Whether there is room for a step of this cost. A refusal is remembered."""
+        has_room = bool(gradients <= self.left)
+        self.ran_out |= not has_room
+        return has_room
 
     def spend(self, gradients: int) -> None:
         self.spent += gradients
-        self.report(self.doing, self.spent)
+        self.report(self.activity, self.spent)

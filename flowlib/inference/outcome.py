@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -13,53 +13,71 @@ from flowlib.fitting.regression.proposal import Proposal
 from flowlib.fitting.regression.triangular import fit_triangular
 from flowlib.flows import Flow
 from flowlib.flows.triangular import Triangular
-from flowlib.inference import continuation, diagnosis, sampling, splitting
-from flowlib.inference.adaptation import Tuned
+from flowlib.inference import continuation, diagnosis, notes, sampling
+from flowlib.inference.adaptation.stage import Adapted
+from flowlib.inference.adaptation.state import Tuned
 from flowlib.inference.continuation import Continuation
 from flowlib.inference.diagnosis import Landmarks
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.evidence import bridge
-from flowlib.inference.exploration import Exploration
-from flowlib.inference.meter import Meter
-from flowlib.inference.sampling import Chains, Drawn
-from flowlib.inference.settings import Settings
+from flowlib.inference.exploration import Exploration, Explored
+from flowlib.inference.fitting import Fitted
+from flowlib.inference.proposals.splitting import MAX_COMPONENTS
+from flowlib.inference.run import Run
+from flowlib.inference.sampling import Chains, Drawn, Sampled
+from flowlib.inference.symmetry import is_same_height
 from flowlib.models import mistakes
 from flowlib.models.targets import posterior_of
 from flowlib.results.result import Result
 from flowlib.runtime import checks, threads
 from flowlib.runtime.progress import gauge
-from flowlib.targets.base import Target
 
-# Past this error the flow and the posterior barely overlap, and the error itself is a guess.
-MAX_EVIDENCE_ERROR = 0.3
-IMAGE_DRAWS = 1000  # of each component, to which each of its symmetric copies is fitted
-MOST_CURVED_COPIES = 4
+
+class Records(NamedTuple):
+    """What each stage did, under the names that `result.stages` has."""
+
+    explore: Explored
+    fit: Fitted
+    adapt: Adapted
+    sample: Sampled
 
 
 def new_result(
     key: Array,
-    target: Target,
     found: Exploration,
     tuned: Tuned,
     chains: Chains,
     drawn: Drawn,
-    stages: dict[str, Any],
+    records: Records,
+    run: Run,
 ) -> Result:
     """The result of a run whose stages have all ended."""
     rng = checks.generator(key)
-    log_evidence, _ = _evidence(chains, drawn.stats)
-    has_particles = tuned.in_crowd and stages["adapt"].rounds
-    landmarks = Landmarks(found.maxima, found.log_evidence, tuned.x if has_particles else None)
-    kept = Continuation(chains, found.max_turns, landmarks, _notes(found, stages, log_evidence))
-    problems = diagnosis.of_search(target, found, tuned, stages, chains.proposed, log_evidence)
-    flow = _whole_flow(rng, target, found, chains.proposal)
+    config = run.config
+    search = records.explore.search
+    has_particles = tuned.has_particles and records.adapt.rounds
+    landmarks = Landmarks(
+        maxima=found.maxima,
+        log_evidence=max(search.least_log_evidence, found.log_evidence, tuned.log_evidence),
+        particles=tuned.x if has_particles else None,
+        noisy_log_mass=search.noisy_log_mass,
+    )
+    remarks = notes.on_the_run(config, found, records.explore, records.adapt)
+    kept = Continuation(chains, found.max_iterations, landmarks, remarks)
+
+    flow = _whole_flow(rng, found, chains.proposal)
     empty = dataclasses.replace(
-        Result.empty(rng, "infer", target, flow, len(drawn.x), 0, ()),
-        findings=tuple(problems),
-        stages={name: continuation.as_plain(record) for name, record in stages.items()},
+        Result.empty(rng, "infer", found.target, flow, config.num_chains, run.spent, ()),
+        stages={name: continuation.as_plain(own) for name, own in records._asdict().items()},
         copies=found.symmetry.order,
     )
-    return _with_draws(rng, empty, kept, drawn, sum(own.gradients for own in stages.values()))
+    result = _with_draws(rng, found.evaluator(run).uncounted(), empty, kept, drawn)
+
+    log_evidence, _ = _evidence(chains, drawn.stats)
+    problems = diagnosis.of_search(config, found, records.explore, tuned, result, log_evidence)
+    if not problems:
+        return result
+    return dataclasses.replace(result, findings=(*problems, *result.findings))
 
 
 def extend(
@@ -67,44 +85,53 @@ def extend(
 ) -> Result:
     """A result of `infer` with more draws."""
     kept = Continuation.of(result)
-    target = result.require_target("extend").with_max_iterations(kept.max_turns)
+    target = result.require_target("extend").with_max_iterations(kept.max_iterations)
     with np.errstate(all="ignore"), threads.one_blas_thread():
         with gauge("infer", progress_bar) as report:
-            settings = Settings(meter=Meter(report=report))
-            evaluator = Evaluator.of(target, settings.meter)
-            with settings.meter.stage("sampling", 1):
-                chains, drawn = sampling.draw(
-                    rng, evaluator, kept.chains, None, num_samples, settings
-                )
-        return _with_draws(rng, result, kept._replace(chains=chains), drawn, settings.meter.spent)
+            run = Run(report=report)
+            evaluator = Evaluator.of(target, run.config, run.meter())
+            evaluator.meter.begin("sampling")
+            chains, drawn = sampling.draw(rng, evaluator, kept.chains, None, num_samples, run)
+
+        spent = result.num_gradients + evaluator.meter.spent
+        result = dataclasses.replace(result, num_gradients=spent)
+        return _with_draws(rng, evaluator.uncounted(), result, kept._replace(chains=chains), drawn)
 
 
 def _with_draws(
-    rng: np.random.Generator, result: Result, kept: Continuation, drawn: Drawn, spent: int
+    rng: np.random.Generator, evaluator: Evaluator, result: Result, kept: Continuation, drawn: Drawn
 ) -> Result:
     """A result with more draws, scattered over any symmetric copies, and a new verdict."""
-    target, chains, x = result.target, kept.chains, drawn.x
+    config = evaluator.config
+    chains = kept.chains
+    problems = [problem for problem in result.findings if problem.code not in diagnosis.OF_DRAWS]
+
+    x = drawn.x
     if result.copies > 1:
-        x = chains.symmetry.scatter(rng, target, np.concatenate(x)).reshape(x.shape)
-    before, spent = result.folded or result, spent + result.num_gradients
-    result = result.with_more_draws(x, drawn.stats, chains=kept.to_plain(), num_gradients=spent)
+        rows = np.concatenate(x)
+        images = chains.symmetry.scatter(rng, result.target, rows)
+        heights = evaluator.log_joint(rows)
+        is_symmetric = is_same_height(result.target, evaluator.log_joint(images), heights)
+        x = np.where(is_symmetric[:, None], images, rows).reshape(x.shape)
+        problems += diagnosis.of_symmetry(config, is_symmetric)
+
+    before = result.folded or result
+    result = result.with_more_draws(x, drawn.stats, chains=kept.to_plain())
     in_one_copy = result.unconstrained
     if result.copies > 1:
         in_one_copy = np.concatenate([before.unconstrained, drawn.x], axis=1)
 
     log_evidence, error = evidence = _evidence(chains, result.stats)
-    problems = [problem for problem in result.findings if problem.code not in diagnosis.OF_DRAWS]
     whole = Drawn(in_one_copy, result.stats)
-    problems += diagnosis.of_draws(target, kept.landmarks, whole, chains.proposed, evidence)
-    log_evidence -= mistakes.log_excess_mass(posterior_of(target), in_one_copy[0])
-    lacking = _why_no_evidence(target, log_evidence, error)
-    accepted = (
-        f"{result.stats['jump_acceptance_rate'].mean():.0%} of the flow's jumps were accepted."
-    )
+    problems += diagnosis.of_draws(evaluator, kept.landmarks, whole, chains.proposed, evidence)
+
+    log_evidence -= mistakes.log_excess_mass(posterior_of(result.target), in_one_copy[0])
+    lacking = notes.why_no_evidence(config, result.target, log_evidence, error)
+    remarks = *kept.notes, notes.on_jumps(result.stats["jump_acceptance_rate"]), lacking
     result = dataclasses.replace(
         result,
         findings=tuple(problems),
-        notes=(*kept.notes, accepted, *filter(None, [lacking])),
+        notes=tuple(filter(None, remarks)),
         log_evidence=None if lacking else log_evidence,
         log_evidence_error=None if lacking else error,
     )
@@ -117,74 +144,30 @@ def _evidence(chains: Chains, stats: Mapping[str, np.ndarray]) -> tuple[float, f
     """The log of the density's integral over all symmetric copies, and its error."""
     log_evidence, error = bridge(chains.proposed, stats["log_weight"])
     copies = chains.symmetry.order
-    if copies > 1 and not chains.confined:
+    if copies > 1 and not chains.keeps_to_one_copy:
         error = np.inf  # nothing says how many of the copies the flow and the chains have reached
     return log_evidence + math.log(copies), error
 
 
-def _why_no_evidence(target: Target, log_evidence: float, error: float) -> str:
-    if (posterior := posterior_of(target)) is not None:
-        # The masks of `obs_mask` leave a proper prior on every entry that matters.
-        imputed = posterior.layout.imputed_latents()
-        for site in posterior.layout.having("latent"):
-            if site.prior in ("other", "masked") and site.name not in imputed:
-                return f"The prior of {site.name} may be improper, so there is no evidence."
-        if np.isnan(log_evidence):
-            return "The prior of a discrete site may not sum to 1, so there is no evidence."
-    if not error <= MAX_EVIDENCE_ERROR:
-        return "The flow fits too loosely to give the evidence. The draws do not depend on that."
-    return ""
+def _whole_flow(rng: np.random.Generator, found: Exploration, proposal: Proposal) -> Flow:
+    """The flow for the whole target, where the proposal is for one of its symmetric copies.
 
-
-def _notes(found: Exploration, stages: dict[str, Any], log_evidence: float) -> tuple[str, ...]:
-    """How hard it looked, and how well the flow fits."""
-    explored, adapted = stages["explore"], stages["adapt"]
-    searched = explored.searched
-    effort = (
-        f"It searched for modes with {searched.climbs:,} climbs and {searched.screened:,} points"
-    )
-    if explored.cooled is not None and found.particles is not None:
-        effort += f", and tempered {len(found.particles):,} particles"
-    notes = [effort + "."]
-    if len(times := searched.times_found):
-        met = f"The maximum was met by {times[0]:,} independent searches."
-        if len(times) > 1:
-            listed = ", ".join(f"{own:,}" for own in times[:8]) + ", …" * (len(times) > 8)
-            met = f"Independent searches met its maxima, heaviest first, {listed} times."
-        unseen = diagnosis.unseen_share(found, times, log_evidence)
-        notes.append(
-            f"{met} Unseen modes as easy to find hold about {unseen:.1%} of the mass; one whose "
-            f"basin draws under {min(1, 3 / max(searched.climbs, 1)):.1%} of the starts could hold "
-            "any share."
-        )
-    if adapted.ran_out:
-        notes.append(f"The flow was still improving after {len(adapted.rounds)} rounds.")
-    if not _has_room_for_copies(found):
-        notes.append("result.flow covers one of the symmetric copies.")
-    return tuple(notes)
-
-
-def _has_room_for_copies(found: Exploration) -> bool:
-    return found.symmetry.order <= splitting.MAX_COMPONENTS
-
-
-def _whole_flow(
-    rng: np.random.Generator, target: Target, found: Exploration, proposal: Proposal
-) -> Flow:
-    """The flow for the whole target, where the proposal is for one of its symmetric copies."""
+    Each copy of each component is fitted to the images of that component's draws.
+    """
     symmetry = found.symmetry
-    if symmetry.order == 1 or not _has_room_for_copies(found):
+    if not 1 < symmetry.order <= MAX_COMPONENTS:
         return proposal.flow
-    heaviest = np.argsort(-proposal.weights)[: splitting.MAX_COMPONENTS // symmetry.order]
-    is_curved = symmetry.order * len(heaviest) <= MOST_CURVED_COPIES
-    parts, weights = [], []
+
+    heaviest = np.argsort(-proposal.weights)[: MAX_COMPONENTS // symmetry.order]
+    is_curved = symmetry.order * len(heaviest) <= 4
+    parts = []
     for index in heaviest:
-        one = Proposal.of([proposal.components[index]], outer=proposal.outer)
-        for x in symmetry.images(target, one.sample(rng, max(IMAGE_DRAWS, 8 * target.dim))):
+        component = Proposal.of([proposal.components[index]], outer=proposal.outer)
+        draws = component.sample(rng, max(1000, 8 * found.target.dim))
+        for x in symmetry.images(found.target, draws):
             x = x[np.isfinite(x).all(1)]
             even = np.full(len(x), 1 / len(x))
             mean, covariance = moments.covariance(x, even)
             gaussian = Triangular.gaussian(mean, moments.cholesky(covariance))
             parts.append(fit_triangular(x, even, len(x)) if is_curved else gaussian)
-            weights.append(proposal.weights[index])
-    return Proposal.of(parts, np.array(weights)).flow
+    return Proposal.of(parts, np.repeat(proposal.weights[heaviest], symmetry.order)).flow

@@ -1,140 +1,187 @@
-"""Before any search: check the model against NumPyro, bound its loops, and choose coordinates."""
+"""Before any search: bound the density's loops, find where it is finite, and choose coordinates."""
 
-import contextlib
-import dataclasses
-from typing import Any
-
-import jax
 import numpy as np
 
 from flowlib.flows.parts import Part
-from flowlib.inference import coordinates
+from flowlib.inference import centring, coordinates, guesses, loops
 from flowlib.inference.evaluation import Evaluator
-from flowlib.inference.meter import Meter, OutOfBudget
-from flowlib.inference.reference import Reference
-from flowlib.inference.search import draw_pool
-from flowlib.models import guards, mistakes
-from flowlib.models.guarded import Guarded
-from flowlib.models.reparams import Conditional
+from flowlib.inference.guesses import Guesses
+from flowlib.inference.starts import Reference, as_numpyro_starts
+from flowlib.models import mistakes
+from flowlib.models.reparams import Conditional, Reparam
 from flowlib.models.targets import in_reparams, posterior_of
-from flowlib.runtime import operations
 from flowlib.targets.base import Target, check_start, nowhere_finite
-
-TRIED, CHECKED = 16, 6  # points that are tried, and finite ones at which the model is checked
-WIDER_TRIES = (10, 100, 1e4, 0.1)  # scales, for a density that is finite at none of those
-FEWEST_TURNS, HEADROOM = (
-    128,
-    16,
-)  # a loop may take this many times the turns that it was seen to need
-PRIOR_DRAWS = 32, 512  # the fewest and the most at which NaN is looked for
-PRIOR_WORK = 2e8  # multiplications that this may take
-ANGLES_SHARE, CENTRING_SHARE = 0.1, 0.15  # of a budget, by the end of each
 
 
 class Prepared(Part):
-    """What the rest of `explore` starts from."""
+    """What the search starts from."""
 
-    reparams: Any
-    max_turns: int
-    cost: float
-    anchor: Any
-    """A point near the bulk of a hierarchical posterior, or None."""
-    undefined: tuple[str, float]
+    reparams: dict[str, Reparam]
+    max_iterations: int
+    calls_outside_code: bool
+    valid: np.ndarray
+    """A few points at which the density is finite, the highest first."""
+    anchor: np.ndarray | None
+    """A point near the bulk of a hierarchical posterior."""
 
 
-def prepare(rng: np.random.Generator, target: Target, meter: Meter) -> Prepared:
-    """Raises `ModelError` for a model that would be sampled wrongly."""
+class Undefined(Part):
+    """Where in the prior the density is NaN."""
+
+    share: float = 0.0
+    cause: str = ""
+    """One of "domain", "callback" and "solver"."""
+    site: str = ""
+    """For the first of those, the site at which a function is outside its domain."""
+
+
+def first_coordinates(target: Target) -> Target:
+    """A model with its hierarchies non-centred, which is the best guess before any data count."""
     posterior = posterior_of(target)
-    reparams = {} if posterior is None else coordinates.hierarchy(posterior.model)
-    evaluator, x = _usable(rng, in_reparams(target, reparams), meter)
     if posterior is None:
-        return Prepared({}, evaluator.max_turns, evaluator.cost, None, ("", 0.0))
-    if reparams and not _agrees(evaluator, x):
-        evaluator, x = _usable(rng, in_reparams(target, reparams := {}), meter)
-    check_start(evaluator.target, x, evaluator.values(x))
-    undefined = _undefined(rng, evaluator)
-
-    more = coordinates.unused_entries(evaluator, x)
-    # Angles can be sampled without their own coordinates, only less well.
-    with contextlib.suppress(OutOfBudget), meter.stage("choosing coordinates", ANGLES_SHARE):
-        more |= coordinates.circles(evaluator, x)
-    if more:
-        other, points = _usable(rng, in_reparams(evaluator.target, reparams | more), meter)
-        if _agrees(other, points):
-            evaluator, x, reparams = other, points, reparams | more
-    anchor = None
-    if any(isinstance(reparam, Conditional) for reparam in reparams.values()):
-        evaluator, anchor = _centred(rng, evaluator, x)
-    posterior = posterior_of(evaluator.target)
-    assert posterior is not None
-    return Prepared(posterior.reparams, evaluator.max_turns, evaluator.cost, anchor, undefined)
+        return target
+    return in_reparams(target, centring.noncentred(posterior.model))
 
 
-def turns_needed(evaluator: Evaluator, x: np.ndarray, *, at_least: int = 0) -> int:
-    """A limit on the density's loops that leaves ample room at these points.
+def prepare(rng: np.random.Generator, evaluator: Evaluator, given: Guesses) -> Prepared:
+    """Raises `ModelError` for a model that would be sampled wrongly.
 
-    An adaptive solver can take any number of steps at a point that only a search would try.
+    Each change of coordinates is kept only if the density then still agrees with NumPyro's.
     """
-    density = evaluator.target.density
-    if not isinstance(density, Guarded):
-        return guards.MAX_ITERATIONS
-    traced = jax.make_jaxpr(lambda x: density.unguarded(x))(x[0])
-    if "while" not in operations.primitives(traced):
-        return guards.MAX_ITERATIONS
-    turns = FEWEST_TURNS
-    while turns < guards.MAX_ITERATIONS // HEADROOM:
-        limited = evaluator.limited(turns)
-        heights, slopes = dataclasses.replace(limited, meter=Meter()).gradients(x)
-        evaluator.meter.spend(len(x))
-        if np.mean(np.isfinite(heights) & slopes.any(1)) >= 0.25:
-            break
-        turns *= 4
-    return max(at_least, min(HEADROOM * turns, guards.MAX_ITERATIONS))
-
-
-def _usable(rng: np.random.Generator, target: Target, meter: Meter) -> tuple[Evaluator, np.ndarray]:
-    """An evaluator whose loops are bounded, and a few points at which its density is finite."""
-    evaluator, reference = Evaluator.of(target, meter), Reference.of(target)
     evaluator.start_compiling()
-    x = tried = rng.uniform(-2, 2, (TRIED, target.dim))
-    evaluator = evaluator.limited(turns_needed(evaluator, tried))
-    for scale in (0, *WIDER_TRIES):
-        if len(finite := x[np.isfinite(evaluator.values(x))]):
-            return evaluator, finite[:CHECKED]
-        count = np.clip(PRIOR_WORK // evaluator.cost, *PRIOR_DRAWS).astype(int)
-        x = draw_pool(rng, evaluator, reference, count) * (scale or 1)
-    raise nowhere_finite(target)
+    hazards = loops.hazards(evaluator.target)
+    if "while" in hazards:
+        tried = _first_tries(rng, evaluator.target)
+        evaluator = evaluator.limited(loops.ample_limit(evaluator, tried))
+
+    x = _finite_points(rng, evaluator, given)
+    if coordinates.reparams_of(evaluator) and not _agrees(evaluator, x):
+        evaluator = evaluator.on(in_reparams(evaluator.target, {}))
+        x = _finite_points(rng, evaluator, given)
+    check_start(evaluator.target, x, evaluator.values(x))
+
+    anchor = None
+    if posterior_of(evaluator.target) is not None:
+        evaluator.meter.begin("choosing coordinates", evaluator.config.budget.coordinates)
+        evaluator, x = _with_angles_and_unused_entries(rng, evaluator, x, given)
+        evaluator, anchor = _centred(rng, evaluator, x)
+        # Other coordinates only make sampling faster, so to go without them is no problem.
+        evaluator.meter.ran_out = False
+
+    reparams = coordinates.reparams_of(evaluator)
+    valid = x if anchor is None else anchor[None]
+    return Prepared(reparams, evaluator.max_iterations, "pure_callback" in hazards, valid, anchor)
+
+
+def undefined(rng: np.random.Generator, evaluator: Evaluator, prepared: Prepared) -> Undefined:
+    """How much of the prior is cut out by NaN, unless the cause is mere overflow."""
+    target = evaluator.target
+    posterior = posterior_of(target)
+    if posterior is None and not prepared.calls_outside_code:
+        return Undefined()  # a plain target may mark the edge of its support by NaN
+
+    x = Reference.of(target).finite_draws(rng, target, _num_prior_draws(evaluator))
+    is_nan = np.isnan(evaluator.values(x, keep_nan=True))
+    share = float(is_nan.mean())
+    if not share:
+        return Undefined()
+    if posterior is None or prepared.calls_outside_code:
+        return Undefined(share, "callback")
+    if prepared.max_iterations < loops.NO_LIMIT:
+        return Undefined(share, "solver")
+    site, share_of_nan = mistakes.outside_domains(posterior, x[is_nan])
+    return Undefined(share * share_of_nan, "domain", site)
+
+
+def _first_tries(rng: np.random.Generator, target: Target) -> np.ndarray:
+    """Points that are moderate under a vague prior, and others that are so under a sharp one."""
+    near_origin = as_numpyro_starts(rng, 16, target.dim)
+    return np.concatenate([near_origin, Reference.of(target).finite_draws(rng, target, 16)])
+
+
+def _num_prior_draws(evaluator: Evaluator) -> int:
+    config = evaluator.config.preparation
+    return int(np.clip(config.prior_work // evaluator.cost, *config.prior_draws))
+
+
+def _finite_points(rng: np.random.Generator, evaluator: Evaluator, given: Guesses) -> np.ndarray:
+    """A few points at which the density is finite, the highest first."""
+    target = evaluator.target
+    x = np.concatenate([guesses.points(rng, target, given)[:16], _first_tries(rng, target)])
+    heights = evaluator.values(x)
+    if not np.isfinite(heights).any():
+        x = Reference.of(target).scattered(rng, target, 4 * _num_prior_draws(evaluator))
+        heights = evaluator.values(x)
+    if not np.isfinite(heights).any():
+        x = _towards_the_support(rng, evaluator, x)
+        heights = evaluator.values(x)
+    if not np.isfinite(heights).any():
+        raise nowhere_finite(target)
+
+    highest = np.argsort(-heights)[: evaluator.config.preparation.num_checked]
+    return x[highest[np.isfinite(heights[highest])]]
+
+
+def _towards_the_support(
+    rng: np.random.Generator, evaluator: Evaluator, pool: np.ndarray
+) -> np.ndarray:
+    """Points at which as many observations as possible are inside their supports.
+
+    Where each of many latents bounds some data, no draw of the prior has them all right at once.
+    So one coordinate at a time is taken from another row of the pool, for as long as that helps.
+    """
+    posterior = posterior_of(evaluator.target)
+    if posterior is None:
+        return pool
+
+    count = len(pool) // 16
+    x = pool[:count]
+    fewest = np.inf
+    failures = 0
+    while fewest > 0 and failures < 16:
+        pointwise = posterior.at(("pointwise",), x)["pointwise"]
+        outside = np.zeros(count)
+        for terms in pointwise.values():
+            outside += np.sum(~np.isfinite(terms.reshape(count, -1)), axis=1)
+        failures = 0 if outside.min() < fewest else failures + 1
+        fewest = outside.min()
+
+        # The first row stays as it is, so that no round loses ground.
+        x = np.tile(x[outside.argmin()], (count, 1))
+        axes = rng.integers(x.shape[1], size=count - 1)
+        x[np.arange(1, count), axes] = pool[rng.integers(len(pool), size=count - 1), axes]
+    return x
 
 
 def _agrees(evaluator: Evaluator, x: np.ndarray) -> bool:
-    posterior = posterior_of(evaluator.target)
-    assert posterior is not None
-    return mistakes.agrees(posterior, x, evaluator.values(x))
+    return mistakes.agrees(coordinates.model_of(evaluator), x, evaluator.values(x))
 
 
-def _undefined(rng: np.random.Generator, evaluator: Evaluator) -> tuple[str, float]:
-    """See `mistakes.outside_domains`, which is asked only if some draws of the prior are NaN."""
-    posterior = posterior_of(evaluator.target)
-    assert posterior is not None
-    count = np.clip(PRIOR_WORK // evaluator.cost, *PRIOR_DRAWS).astype(int)
-    x = draw_pool(rng, evaluator, Reference.of(evaluator.target), count)
-    is_nan = np.isnan(evaluator.values(x, keep_nan=True))
-    if not is_nan.any():
-        return "", 0.0
-    site, share = mistakes.outside_domains(posterior, x[is_nan])
-    return site, float(share * is_nan.mean())
+def _with_angles_and_unused_entries(
+    rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray, given: Guesses
+) -> tuple[Evaluator, np.ndarray]:
+    """The evaluator with such sites in coordinates of their own, and finite points in those."""
+    found = coordinates.unused_entries(evaluator, x)
+    if evaluator.config.use.angles:
+        found |= coordinates.angles(evaluator, x)
+    if not found:
+        return evaluator, x
+
+    other = evaluator.on(in_reparams(evaluator.target, coordinates.reparams_of(evaluator) | found))
+    points = _finite_points(rng, other, given)
+    return (other, points) if _agrees(other, points) else (evaluator, x)
 
 
 def _centred(
     rng: np.random.Generator, evaluator: Evaluator, x: np.ndarray
-) -> tuple[Evaluator, Any]:
-    """The evaluator with its hierarchy's maps fitted, if they then still agree with NumPyro."""
-    try:
-        with evaluator.meter.stage("choosing coordinates", CENTRING_SHARE):
-            start = x[evaluator.values(x / 4).argmax()] / 4
-            fitted, anchor = coordinates.fit_centring(rng, evaluator, start)
-    except OutOfBudget:
+) -> tuple[Evaluator, np.ndarray | None]:
+    """The evaluator with its hierarchies as centred as their data call for, and an anchor."""
+    reparams = coordinates.reparams_of(evaluator)
+    if not any(isinstance(reparam, Conditional) for reparam in reparams.values()):
         return evaluator, None
-    nearby = anchor + 0.1 * rng.standard_normal((CHECKED, len(anchor)))
-    is_usable = np.isfinite(fitted.values(anchor[None])).all() and _agrees(fitted, nearby)
-    return (fitted, anchor) if is_usable else (evaluator, None)
+
+    fitted, anchor = centring.fit(rng, evaluator, x)
+    nearby = anchor + 0.1 * rng.standard_normal(x.shape)
+    if np.isfinite(fitted.values(anchor[None])).all() and _agrees(fitted, nearby):
+        return fitted, anchor
+    return evaluator, None

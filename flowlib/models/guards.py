@@ -85,7 +85,7 @@ def differentiable(function: Callable[[Array], Array], x: Array, max_iterations:
     return guarded(max_iterations, *inputs)
 
 
-def guarded_operations(function: Callable[[Array], object], x: Array) -> set[str]:
+def guarded_operations(function: Callable[[Array], object], x: np.ndarray) -> set[str]:
     """The operations that a function runs under the guards, with those inside any solver.
 
     So it has a "while" if it has a loop to bound, and a "pure_callback" if it calls outside code.
@@ -149,6 +149,8 @@ def _rules(limit: Limit) -> jaxprs.Rules:
         # first is Lineax's solver, and the second holds `custom_root` and more in newer JAX.
         "linear_solve": functools.partial(expanded, "impl"),
         "call_hi_primitive": functools.partial(expanded, "to_lojax"),
+        # Lineax's definition has this marker, which forbids `vmap` and otherwise does nothing.
+        "nontraceable": lambda equation, *inputs: inputs,
         **linalg.rules(),
     }
     return rules

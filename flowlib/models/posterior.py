@@ -156,17 +156,19 @@ class Posterior(eqx.Module):
         """The points at which the latents have these values."""
         arrays = checks.sites(values, self.layout.names("latent"))
         self._check_shapes(arrays)
-
-        with jax.enable_x64(precision.is_float64() and not self.fixes_float32):
-            program = self.model.traced(_trace_unconstrain, self.reparams)
-            packed = self.layout.pack(arrays)
-            x = row_loop.map_points(_unconstrain, (program, self.reparams), packed)
-
+        x = self.points_at(arrays)
         if not checks.is_traced(x) and np.isnan(x).any():
             *_, coordinate = np.argwhere(np.isnan(x))[0]
             name = self.coordinate_names[coordinate]
             raise ValueError(f"sites gives {name} a value outside its support.")
         return x
+
+    def points_at(self, values: Mapping[str, AnyArray]) -> AnyArray:
+        """`unconstrain` with no checks. A value outside its support gives NaN."""
+        with jax.enable_x64(precision.is_float64() and not self.fixes_float32):
+            program = self.model.traced(_trace_unconstrain, self.reparams)
+            packed = self.layout.pack(values)
+            return row_loop.map_points(_unconstrain, (program, self.reparams), packed)
 
     def _check_shapes(self, values: Mapping[str, AnyArray]) -> None:
         """Refuse values unless each has its site's shape, after the same leading axes."""

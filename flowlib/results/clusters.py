@@ -27,7 +27,7 @@ LEAST_GROUP = 10  # draws; a smaller group has no spread to speak of
 FAR = 8.0  # spreads from every other group, at which a smaller one is a mode all the same
 
 
-def label_modes(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def label_modes(x: np.ndarray, groups: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
     """The mode of each draw, numbered from 0 in order of falling size.
 
     Groups are split at valleys, merged where they touch, and split again where merging has bridged
@@ -36,10 +36,14 @@ def label_modes(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
     Args:
         x: The draws, shaped (draw, dim).
         groups: A first label for each draw, such as its chain or its component of a mixture.
+        values: The same draws in the model's own units, in which valleys are looked for too. A peak
+            beside a bound is spread thin by the unconstrained coordinates, and has none in those.
     """
     initial = [np.flatnonzero(groups == label) for label in np.unique(groups)]
     pieces = _split_at_valleys(x, initial)
-    modes = _split_at_valleys(x, _merged(x, pieces))
+    modes = _with_strays_moved(x, _split_at_valleys(x, _merged(x, pieces)))
+    if values is not None:
+        modes = _split_at_valleys(values, modes, must_be_thin=True)
 
     labels = np.empty(len(x), int)
     for label, mode in enumerate(sorted(modes, key=len, reverse=True)):
@@ -69,24 +73,31 @@ def cut_at_gaps(x: np.ndarray, periods: np.ndarray) -> np.ndarray:
     return x
 
 
-def _split_at_valleys(x: np.ndarray, groups: list[np.ndarray]) -> list[np.ndarray]:
+def _split_at_valleys(
+    x: np.ndarray, groups: list[np.ndarray], must_be_thin: bool = False
+) -> list[np.ndarray]:
     """The groups, each divided at its deepest valley, again and again until none is left."""
     pieces = []
     for group in groups:
-        valley = _deepest_valley(x[thinned(group, MOST_DRAWS)])
+        valley = _deepest_valley(x[thinned(group, MOST_DRAWS)], must_be_thin)
         if valley is None:
             pieces.append(group)
             continue
         axis, boundary = valley
         is_below = x[group, axis] <= boundary
-        pieces += _split_at_valleys(x, [group[is_below], group[~is_below]])
+        pieces += _split_at_valleys(x, [group[is_below], group[~is_below]], must_be_thin)
     return pieces
 
 
-def _deepest_valley(points: np.ndarray) -> tuple[int, float] | None:
+def _deepest_valley(points: np.ndarray, must_be_thin: bool) -> tuple[int, float] | None:
     """The coordinate that has the deepest valley and the value at which to split it, if any does.
 
     The density is read from the spacing of the sorted draws, so there is no bandwidth to choose.
+
+    Args:
+        points: The draws.
+        must_be_thin: Whether the valley must also hold fewer draws than the peak on either side. A
+            density that only soars at its bounds, as Beta(½, ½) does, has most of them in between.
     """
     # A rejected proposal repeats a draw, and repeats would look like a spike of density.
     has_moved = (points[1:] != points[:-1]).any(1)
@@ -102,6 +113,12 @@ def _deepest_valley(points: np.ndarray) -> tuple[int, float] | None:
     shortest_on_right = np.minimum.accumulate(spans[:, ::-1], axis=1)[:, ::-1]
     with np.errstate(all="ignore"):
         depths = np.nan_to_num(spans / np.maximum(shortest_on_left, shortest_on_right), posinf=0)
+
+    if must_be_thin:
+        is_floor = depths > np.sqrt(VALLEY_DEPTH)
+        peak_on_left = np.cumsum(~is_floor, axis=1)
+        smaller_peak = np.minimum(peak_on_left, peak_on_left[:, -1:] - peak_on_left)
+        depths[smaller_peak < is_floor.sum(1, keepdims=True)] = 0
 
     axis, start = np.unravel_index(depths.argmax(), depths.shape)
     if depths[axis, start] < VALLEY_DEPTH:
@@ -141,6 +158,24 @@ def _merged(x: np.ndarray, groups: list[np.ndarray]) -> list[np.ndarray]:
         else:
             modes[mode_of[distances.argmin()]].append(group)
     return [np.sort(np.concatenate(parts)) for parts in modes]
+
+
+def _with_strays_moved(x: np.ndarray, modes: list[np.ndarray]) -> list[np.ndarray]:
+    """The modes, where a draw that lies far outside its own and well inside another has moved.
+
+    A group can hold a few draws of another mode, too few to show a valley.
+    """
+    if len(modes) == 1:
+        return modes
+    summaries = [_centre_and_spread(x[mode]) for mode in modes]
+    labels = np.empty(len(x), int)
+    for label, (mode, (centre, spread)) in enumerate(zip(modes, summaries, strict=True)):
+        labels[mode] = label
+        strays = mode[np.abs((x[mode] - centre) / spread).max(1) > FAR]
+        distances = np.array([np.abs((x[strays] - at) / unit).max(1) for at, unit in summaries])
+        is_inside = distances.min(0) < distances[label] / 2
+        labels[strays[is_inside]] = distances.argmin(0)[is_inside]
+    return [np.flatnonzero(labels == label) for label in np.unique(labels)]
 
 
 def _is_cluster(points: np.ndarray, centres: np.ndarray) -> bool:

@@ -75,6 +75,7 @@ def _chains_of_infer(sampler: Tree, stages: Tree, notes: tuple[str, ...]) -> Tre
         "maxima": tuple(map(_maximum, search["maxima"])),
         "tempering_log_evidence": search["log_evidence"],
         "particles": tuned["x"] if has_particles else None,
+        "noisy_log_mass": -np.inf,
         "notes": tuple(filter(_is_lasting, notes)),
     }
 

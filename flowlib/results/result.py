@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 MAX_CHAINS = 1024  # that any sampler runs
 WORKING_SPACE = 2000  # numbers that a sampler holds for each coordinate of each chain
+SMALL_SITE = 32  # entries, up to which a site's own values are examined for modes
 # For each method, the module whose `extend` makes more draws. Samplers build results, and so they
 # cannot be imported here.
 SAMPLERS = {
@@ -170,7 +171,8 @@ class Result:
         # Clustering starts from each draw's component of the flow's mixture, or else its chain.
         chain_of_draw = np.repeat(np.arange(num_chains), num_draws)
         groups = self.stats.get("component", chain_of_draw).ravel()
-        labels = clusters.label_modes(x, groups).reshape(num_chains, num_draws)
+        values = folded._values_of_small_sites()
+        labels = clusters.label_modes(x, groups, values).reshape(num_chains, num_draws)
         return modes.from_labels(labels, self.copies, folded.samples, self.description)
 
     def points_of(self, target: Target) -> np.ndarray:
@@ -449,6 +451,17 @@ class Result:
             for site, draws in self.samples.items()
             if site not in self.description.unchecked
         }
+
+    def _values_of_small_sites(self) -> np.ndarray | None:
+        """The pooled draws of the small continuous latents with no angles, side by side, if any."""
+        description = self.description
+        columns = [
+            draws.reshape(len(draws), -1)
+            for site, draws in self._pooled_samples.items()
+            if site in description.latents and draws[0].size <= SMALL_SITE
+            if site not in description.periods and site not in description.unchecked
+        ]
+        return np.hstack(columns) if columns else None
 
     def _title(self) -> str:
         num_chains, num_draws, _ = self.unconstrained.shape

@@ -56,6 +56,8 @@ def grow(
     step_size: Array,
     inverse_mass: AnyArray,
     max_depth: int,
+    *,
+    count_walls: bool = True,
 ) -> tuple[Point, Tree]:
     """The next point of a chain, and the tree that it came from.
 
@@ -66,6 +68,8 @@ def grow(
         step_size: Of a leapfrog step.
         inverse_mass: The diagonal of the inverse mass matrix.
         max_depth: The most doublings.
+        count_walls: Whether a trajectory that ends where the density is zero counts as divergent,
+            as it does in Stan and NumPyro. Such a one has met no region that it failed to enter.
     """
     from blackjax.mcmc import hmc, nuts  # slow to import
 
@@ -84,13 +88,14 @@ def grow(
     # A missing gradient was found once for each direction in which the tree left the start.
     tips = info.trajectory_leftmost_state, info.trajectory_rightmost_state
     directions = sum(has_moved(tip.position).astype(int) for tip in tips)
+    hit_wall = jnp.isneginf(jnp.array([tip.logdensity for tip in tips])).any()
     tree = Tree(
         acceptance_rate=info.acceptance_rate,
         energy=info.energy,
         step_size=step_size,
         n_steps=info.num_integration_steps + jnp.where(start.has_gradient, 0, directions),
         tree_depth=info.num_trajectory_expansions,
-        diverging=info.is_divergent,
+        diverging=info.is_divergent & (count_walls | ~hit_wall),
     )
     return end, _as_floats(tree)
 

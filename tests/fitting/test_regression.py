@@ -7,7 +7,7 @@ from flowlib.fitting.regression.marginals import fit_marginal
 from flowlib.fitting.regression.proposal import Proposal, Sizes, padded
 from flowlib.fitting.regression.straighten import straighten
 from flowlib.fitting.regression.triangular import fit_triangular
-from flowlib.inference import low_rank
+from flowlib.inference.proposals import low_rank
 from tests.families import proposal
 
 

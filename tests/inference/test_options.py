@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -62,7 +63,7 @@ def test_a_killed_run_resumes_with_the_same_draws(share, unbroken, tmp_path, mon
         unbroken.log_evidence,
         unbroken.num_gradients,
     )
-    # A climb spends hundreds of times, and a step that is read from the file once.
+    # An optimiser run spends hundreds of times, and a step that is read from the file once.
     assert share < 0.9 or len(steps) < 30
 
 
@@ -137,17 +138,18 @@ def test_a_checkpoint_of_another_version_says_so(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("budget", [None, 20_000])
 def test_a_run_that_is_killed_in_its_search_repeats_little_of_it(budget, tmp_path, monkeypatch):
-    count, spent = Evaluator._count, []  # the gradients that each run's search really computes
+    spent = []  # the gradients that each run's search really computes
+    gradients = Evaluator.gradients
 
     def run(most=np.inf, **options):
-        def counting(evaluator, gradients):
-            count(evaluator, gradients)
-            spent[-1] += gradients * (evaluator.meter.doing == "climbing")
+        def counting(evaluator, x):
+            spent[-1] += len(x) * (evaluator.meter.activity == "searching for modes")
             if spent[-1] > most:
                 raise KeyboardInterrupt
+            return gradients(evaluator, x)
 
         spent.append(0)
-        monkeypatch.setattr(Evaluator, "_count", counting)
+        monkeypatch.setattr(Evaluator, "gradients", counting)
         return infer(roots, Y, max_gradients=budget, **options)
 
     whole = run()
@@ -203,13 +205,20 @@ def test_an_ample_budget_changes_nothing(unbroken):
     )
 
 
-def test_an_earlier_result_saves_two_thirds_of_a_run_on_similar_data(unbroken):
-    y = Y + 0.1 * np.random.default_rng(1).normal(size=len(Y))
-    cold, warm = infer(roots, y), infer(roots, y, init=unbroken)
-    assert warm.num_gradients < cold.num_gradients / 3
-    assert warm.log_evidence == approx(cold.log_evidence, abs=0.05)
-    assert (warm.samples["root"] > 0).mean() == approx(1 / (1 + np.exp(-0.5)), abs=0.04)
-    assert not codes(warm)
+def test_an_earlier_result_only_adds_to_the_search():
+    """A narrow mode with 90% of the mass has appeared since that result."""
+
+    def model(weight, width):
+        x = numpyro.sample("x", dist.Normal(0, 10).expand([2]).to_event(1))
+        old = jnp.log1p(-weight) + dist.Normal(-5, 2).log_prob(x).sum()
+        new = jnp.log(weight) + dist.Normal(5, width).log_prob(x).sum()
+        numpyro.factor("fit", jnp.logaddexp(old, new))
+
+    earlier = infer(model, np.array(1e-30), np.array(2.0))
+    for seed in range(4):
+        args = np.array(0.9), np.array(0.02)
+        result = flowlib.infer(jax.random.key(seed), model, args, init=earlier, progress_bar=False)
+        assert (result.samples["x"][..., 0] > 4).mean() == approx(0.9, abs=0.04)
 
 
 def test_a_guess_adds_to_the_search_and_does_not_replace_it():
@@ -238,5 +247,7 @@ def test_a_bad_guess_is_named(init, message):
 def test_progress_shows_the_stage_and_the_work_done_and_guesses_nothing(capsys):
     flowlib.infer(KEY, roots, (Y,))
     shown = capsys.readouterr().err
-    assert all(text in shown for text in ["infer: climbing, ", "sampling, ", " gradients so far"])
+    assert all(
+        text in shown for text in ["searching for modes, ", "sampling, ", " gradients so far"]
+    )
     assert "%" not in shown

@@ -6,10 +6,10 @@ from pytest import approx
 from scipy import optimize, stats
 
 from flowlib.flows.low_rank import LowRank
-from flowlib.inference import windows
-from flowlib.inference.climbing import climb
 from flowlib.inference.evidence import bridge
-from flowlib.inference.meter import Meter, OutOfBudget
+from flowlib.inference.meter import Meter
+from flowlib.inference.proposals import windows
+from flowlib.inference.search.optimiser import optimise
 
 
 @pytest.fixture
@@ -18,22 +18,22 @@ def rng():
         yield np.random.default_rng(0)
 
 
-def test_climbs_follow_a_curved_valley_to_its_top(rng):
+def test_the_optimiser_follows_a_curved_valley_to_its_top(rng):
     def objective(x):
         return -optimize.rosen(x.T), -np.array([optimize.rosen_der(row) for row in x])
 
-    ends = climb(objective, rng.uniform(-2, 2, (20, 2)), np.full((20, 2), 0.1))
+    ends = optimise(objective, rng.uniform(-2, 2, (20, 2)), np.full((20, 2), 0.1))
     assert ends.converged.all()
     assert ends.x == approx(1, abs=0.02)
 
 
-def test_the_units_of_the_coordinates_do_not_matter_to_a_climb(rng):
+def test_the_units_of_the_coordinates_do_not_matter_to_the_optimiser(rng):
     widths = np.array([1e-6, 1, 1e6])
 
     def objective(x):
         return -np.sum((x / widths - 3) ** 2, axis=1) / 2, -(x / widths - 3) / widths
 
-    ends = climb(objective, rng.uniform(-2, 2, (10, 3)), np.full((10, 3), 0.1))
+    ends = optimise(objective, rng.uniform(-2, 2, (10, 3)), np.full((10, 3), 0.1))
     assert ends.x / widths == approx(3, abs=0.02)
 
 
@@ -53,12 +53,12 @@ def test_the_bridge_and_its_error_are_right_whichever_tails_are_heavier(spread, 
 
 def test_a_stage_may_spend_its_share_of_the_budget_and_no_more():
     reports = []
-    meter = Meter(1000, lambda *report: reports.append(report))
-    with meter.stage("climbing", 0.3):
-        meter.spend(250)
-        with pytest.raises(OutOfBudget):
-            meter.require(51)
-    assert reports == [("climbing", 250)]
+    meter = Meter(1000, 50, lambda *report: reports.append(report))
+    meter.begin("searching", 0.3)
+    meter.spend(200)
+    assert meter.allows(50) and not meter.ran_out
+    assert not meter.allows(51) and meter.ran_out
+    assert reports == [("searching", 250)]
 
 
 @pytest.mark.parametrize("height", [1e20, np.inf])

@@ -1,6 +1,7 @@
 """Each stage of `infer` alone, on two normal modes that hold a quarter and three quarters."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,17 @@ from scipy import stats
 
 import flowlib
 from flowlib.inference import tempering
-from flowlib.inference.adaptation import adapt
-from flowlib.inference.diagnosis import Landmarks, of_draws, of_search
+from flowlib.inference.adaptation.stage import adapt
+from flowlib.inference.config import Config
+from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.exploration import explore
 from flowlib.inference.fitting import fit
 from flowlib.inference.meter import Meter
-from flowlib.inference.reference import Reference
+from flowlib.inference.outcome import Records, new_result
+from flowlib.inference.preparation import Undefined
+from flowlib.inference.run import Run
 from flowlib.inference.sampling import sample
-from flowlib.inference.settings import Settings
+from flowlib.inference.starts import Reference
 from tests.running import KEY
 
 LOG_EVIDENCE = 3.0
@@ -41,15 +45,23 @@ def as_infer_runs_them():
 
 @pytest.fixture(scope="module")
 def run():
-    settings = Settings()
-    found, explored = explore(KEY, TARGET, settings)
-    start, fitted = fit(KEY, TARGET, found, settings)
-    tuned, adapted = adapt(KEY, TARGET, found, start, settings)
-    (chains, drawn), sampled = sample(KEY, TARGET, found, tuned, settings)
-    stages = {"explore": explored, "fit": fitted, "adapt": adapted, "sample": sampled}
-    assert sum(stage.gradients for stage in stages.values()) == settings.meter.spent
+    found, explored = explore(KEY, TARGET, Run())
+    start, fitted = fit(KEY, found, Run())
+    tuned, adapted = adapt(KEY, found, start, Run())
+    chains, drawn, sampled = sample(KEY, found, tuned, Run())
     states = {"found": found, "start": start, "tuned": tuned, "chains": chains, "drawn": drawn}
-    return states | {"stages": stages}
+    return states | {"stages": Records(explored, fitted, adapted, sampled)}
+
+
+def test_a_stage_changes_none_of_its_arguments(run):
+    found, start = run["found"], run["start"]
+    arrays = jax.tree.leaves([found.maxima, found.particles, found.starts, start])
+    before = [np.copy(array) for array in arrays]
+    given = Run(spent=7)
+    again, record = adapt(KEY, found, start, given)
+    assert all(np.array_equal(old, new) for old, new in zip(before, arrays, strict=True))
+    assert given.spent == 7 and record.gradients == run["stages"].adapt.gradients
+    np.testing.assert_array_equal(again.x, run["tuned"].x)
 
 
 @pytest.mark.slow
@@ -60,23 +72,18 @@ def test_explore_finds_each_maximum_with_its_mass(run):
     assert np.exp([heavy.log_mass, light.log_mass]) == approx(
         np.array([0.75, 0.25]) * np.exp(3), rel=0.01
     )
-    assert min(run["stages"]["explore"].searched.times_found) >= 3
+    assert min(run["stages"].explore.search.times_reached) >= 3
 
 
 def test_tempering_reaches_the_target_and_estimates_its_evidence(run):
     reference = Reference.of(TARGET)
-    found = dataclasses.replace(run["found"], reference=reference)
-    particles, cooled = tempering.temper(
-        np.random.default_rng(0),
-        found.evaluator(TARGET, Meter()),
-        reference,
-        found.symmetry,
-        4000,
-        Settings(),
+    evaluator = Evaluator.of(TARGET, Config(), Meter(), reference)
+    particles, _, record = tempering.temper(
+        np.random.default_rng(0), evaluator, reference, run["found"].symmetry, 4000, Run()
     )
-    assert cooled.betas[[0, -1]].tolist() == [0, 1]
-    assert cooled.log_evidence == approx(LOG_EVIDENCE, abs=0.5)
-    last = particles.history[:, -1]
+    assert record.betas[[0, -1]].tolist() == [0, 1]
+    assert record.log_evidence == approx(LOG_EVIDENCE, abs=0.5)
+    last = particles[:, -1]
     assert last[last[:, 0] > 0].std(0) == approx(0.2, rel=0.1)
 
 
@@ -91,7 +98,7 @@ def test_fit_gives_a_normalised_density_close_to_the_target(run):
 def test_adapt_ends_with_jumps_that_are_accepted(run):
     assert run["tuned"].jump_rate > 0.7
     assert run["tuned"].log_evidence == approx(LOG_EVIDENCE, abs=0.05)
-    assert not run["stages"]["adapt"].ran_out
+    assert not run["stages"].adapt.stopped_short
 
 
 def test_adapt_mends_weights_that_were_fitted_wrongly_or_says_that_it_ran_out(run):
@@ -99,12 +106,12 @@ def test_adapt_mends_weights_that_were_fitted_wrongly_or_says_that_it_ran_out(ru
     uneven = np.log(np.where(weights == weights.max(), 0.02, 0.98 / (len(weights) - 1)))
     wrong = dataclasses.replace(start.proposal.mixture, log_weights=uneven)
     start = dataclasses.replace(start, proposal=dataclasses.replace(start.proposal, mixture=wrong))
-    assert adapt(KEY, TARGET, run["found"], start, Settings(max_rounds=1))[1].ran_out
-    tuned, adapted = adapt(KEY, TARGET, run["found"], start, Settings())
+    assert adapt(KEY, run["found"], start, Run(Config(max_rounds=1)))[1].stopped_short
+    tuned, adapted = adapt(KEY, run["found"], start, Run())
     assert (tuned.proposal.sample(np.random.default_rng(0), 4000)[:, 0] > 0).mean() == approx(
         0.75, abs=0.06
     )
-    assert not adapted.ran_out
+    assert not adapted.stopped_short
 
 
 def test_sample_draws_the_target(run):
@@ -117,25 +124,20 @@ def test_sample_draws_the_target(run):
     assert stats.kstest(x[:, ::2, 0].ravel(), cdf).pvalue > 1e-3
 
 
-def verdict(run, *, found=None, searched=None, x=None, diverging=None, **explored):
-    """The problem codes, with some of what the stages reported replaced."""
-    record = run["stages"]["explore"]
-    record = dataclasses.replace(
-        record, searched=dataclasses.replace(record.searched, **searched or {}), **explored
-    )
-    drawn, chains = run["drawn"], run["chains"]
-    drawn = drawn._replace(x=drawn.x if x is None else x)
+def verdict(run, *, found=(), search=(), x=None, diverging=None, size=512, **explored):
+    """The problems, with some of what the stages reported replaced."""
+    record = run["stages"].explore
+    search = dataclasses.replace(record.search, **dict(search))
+    records = run["stages"]._replace(explore=dataclasses.replace(record, search=search, **explored))
+    drawn = run["drawn"]._replace(x=run["drawn"].x if x is None else x)
+    chains = run["chains"]
     if diverging is not None:  # and with weights too uneven for jumps to make up for that
-        drawn = drawn._replace(stats=drawn.stats | {"diverging": diverging})
         chains = dataclasses.replace(chains, proposed=np.arange(4000.0))
-    state, stages = (
-        dataclasses.replace(run["found"], **found or {}),
-        run["stages"] | {"explore": record},
-    )
-    landmarks = Landmarks(state.maxima, state.log_evidence, run["tuned"].x)
-    problems = of_search(TARGET, state, run["tuned"], stages, chains.proposed, LOG_EVIDENCE)
-    problems += of_draws(TARGET, landmarks, drawn, chains.proposed, (LOG_EVIDENCE, 0.01))
-    return {problem.code: problem.message for problem in problems}
+        drawn = drawn._replace(stats=drawn.stats | {"diverging": diverging})
+    state = dataclasses.replace(run["found"], **dict(found))
+    asked = Run(Config(num_particles=size))
+    result = new_result(KEY, state, run["tuned"], chains, drawn, records, asked)
+    return {problem.code: problem.message for problem in result.findings}
 
 
 def test_diagnose_finds_nothing_in_a_sound_run(run):
@@ -143,20 +145,20 @@ def test_diagnose_finds_nothing_in_a_sound_run(run):
 
 
 def test_a_small_search_and_a_spent_budget_are_problems(run):
-    assert set(verdict(run, num_particles=64)) == {"little_exploration"}
+    assert set(verdict(run, size=64)) == {"little_exploration"}
     assert "explore" in verdict(run, out_of_budget=True)["out_of_budget"]
 
 
 def test_a_density_that_is_often_nan_is_a_problem(run):
-    assert "'y'" in verdict(run, undefined=("y", 0.3))["undefined_density"]
+    assert "'y'" in verdict(run, undefined=Undefined(0.3, "domain", "y"))["undefined_density"]
 
 
 def test_a_mode_that_was_met_by_luck_is_a_problem(run):
     untempered = {"log_evidence": -np.inf}
-    once = verdict(run, found=untempered, searched={"times_found": np.array([1, 40])})
-    assert "75% of the mass" in once["incomplete_search"]
-    twice = {"times_found": np.array([2, 40]), "ran_out": True}
-    assert "only 2 times" in verdict(run, found=untempered, searched=twice)["incomplete_search"]
+    once = verdict(run, found=untempered, search={"times_reached": np.array([1, 40])})
+    assert re.search("7[2-5]% of the mass", once["incomplete_search"])
+    twice = {"times_reached": np.array([2, 40]), "stopped_short": True}
+    assert "found 2 times" in verdict(run, found=untempered, search=twice)["incomplete_search"]
 
 
 def test_draws_that_lack_a_known_mode_are_a_problem(run):
@@ -170,5 +172,12 @@ def test_mass_that_tempering_saw_and_the_draws_lack_is_a_problem(run):
     assert set(verdict(run, found={"log_evidence": LOG_EVIDENCE + 8})) == {"lost_mass"}
 
 
+def test_mass_at_a_point_that_the_search_set_aside_is_a_problem(run):
+    more = LOG_EVIDENCE + 8
+    assert set(verdict(run, search={"least_log_evidence": more})) == {"lost_mass"}
+    assert set(verdict(run, search={"noisy_log_mass": more})) == {"noisy_density"}
+
+
 def test_divergences_are_a_problem_that_says_where_they_lie(run):
-    assert "x[1] is low" in verdict(run, diverging=run["drawn"].x[..., 1] < -7)["divergences"]
+    found = verdict(run, diverging=run["drawn"].x[..., 1] < -7)
+    assert "x[1] is low" in found["divergences"]

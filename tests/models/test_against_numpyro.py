@@ -18,7 +18,7 @@ from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import compute_log_probs, potential_energy
 
 import flowlib
-from flowlib.inference import coordinates
+from flowlib.inference import centring
 from flowlib.models import prediction
 from flowlib.models.targets import in_reparams
 
@@ -111,7 +111,7 @@ def test_density_sites_likelihood_prediction_and_reparameterisations(
     np.testing.assert_allclose(replicates.mean(0), mean, atol=5 * 0.5 / 20)
 
     # In any other coordinates, the density differs by the Jacobian of the change, and no more.
-    reparams = jax.tree.map(lambda a: rng.random(a.shape), coordinates.hierarchy(posterior.model))
+    reparams = jax.tree.map(lambda a: rng.random(a.shape), centring.noncentred(posterior.model))
     other = in_reparams(target, reparams)
 
     @jax.jit

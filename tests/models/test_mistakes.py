@@ -9,8 +9,10 @@ from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 
 import flowlib
+from flowlib.inference.config import Config
+from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.meter import Meter
-from flowlib.inference.preparation import prepare
+from flowlib.inference.preparation import first_coordinates, prepare
 from flowlib.models.reparams import Conditional
 from tests.running import KEY, codes, infer
 
@@ -24,7 +26,8 @@ def checked(x64):
     def check(model, *args):
         target = flowlib.Target.from_numpyro(model, args)
         with np.errstate(all="ignore"):
-            return prepare(np.random.default_rng(0), target, Meter())
+            evaluator = Evaluator.of(first_coordinates(target), Config(), Meter())
+            return prepare(np.random.default_rng(0), evaluator, {})
 
     return check
 

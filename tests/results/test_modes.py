@@ -47,3 +47,20 @@ def test_a_seam_does_not_split_a_mode(rng):
     x = rng.normal(0, 0.2, (2000, 1)) % (2 * np.pi)
     assert len(shares(x)) == 2
     assert len(shares(cut_at_gaps(x, np.array([2 * np.pi])))) == 1
+
+
+def test_a_few_draws_of_one_mode_in_the_group_of_another_are_moved():
+    x = np.random.default_rng(0).normal(np.repeat([-2.0, 2.0], 1000), 0.05)[:, None]
+    groups = np.repeat([0, 1], [1004, 996])
+    labels = label_modes(x, groups)
+    assert len(set(labels[:1000])) == len(set(labels[1000:])) == 1 and labels[0] != labels[-1]
+
+
+def test_a_peak_beside_a_bound_is_a_mode_but_a_density_that_soars_at_its_bounds_is_one():
+    rng = np.random.default_rng(0)
+    beside_bound = 1 - np.abs(rng.normal(0, 0.03, 400))
+    peaks = rng.permutation([*rng.normal(0.7, 0.013, 3200), *beside_bound, *rng.random(350)])
+    for values, count in (peaks, 2), (rng.beta(0.5, 0.5, 4000), 1):
+        x = np.log(values / (1 - values))[:, None]
+        labels = label_modes(x, np.zeros(len(x), int), values[:, None])
+        assert labels.max() + 1 == count

@@ -10,6 +10,7 @@ import flowlib
 from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.triangular import Triangular
 from flowlib.inference import moving
+from flowlib.inference.config import Config
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.kernel import Moves
 from flowlib.inference.meter import Meter
@@ -43,7 +44,7 @@ def test_the_target_is_invariant(moves, folded, x64):
     symmetry = (
         Symmetry((), np.array([[True, False]]), np.array([0])) if folded else Symmetry.none(2)
     )
-    x, evaluator = symmetry.fold(TARGET, x), Evaluator.of(TARGET, Meter())
+    x, evaluator = symmetry.fold(TARGET, x), Evaluator.of(TARGET, Config(), Meter())
     moved = moving.move(rng, evaluator, symmetry, proposal, MOVES[moves], 0.6, x, 6).x
     assert (moved[:, -1] != moved[:, 0]).mean() > 0.2
     assert stats.kstest(moved[:, -1, 0], "halfnorm" if folded else "norm").pvalue > 1e-3
@@ -71,7 +72,7 @@ def test_split_and_folded_keys_give_independent_draws(x64):
 def test_a_tree_stops_at_a_limit_that_is_data(limit, depth, x64):
     """Steps this short never make a U-turn, so every tree runs to its limit."""
     proposal = Proposal.of([Triangular.gaussian(np.zeros(2), np.ones(2))])
-    rng, evaluator = np.random.default_rng(0), Evaluator.of(TARGET, Meter())
+    rng, evaluator = np.random.default_rng(0), Evaluator.of(TARGET, Config(), Meter())
     moves, x = Moves(max_leapfrogs=limit), np.ones((1, 2))
     moved = moving.move(rng, evaluator, Symmetry.none(2), proposal, moves, 1e-6, x, 5)
     assert (moved.info.tree_depth == depth).all()

@@ -10,9 +10,8 @@ from flowlib.fitting.regression.proposal import Proposal
 from flowlib.flows.base import normal_log_prob
 from flowlib.flows.low_rank import LowRank
 from flowlib.flows.triangular import Triangular
-from flowlib.inference import low_rank
+from flowlib.inference.proposals import low_rank
 
-TELLING_EFFICIENCY = 0.03  # of a maximum's Gaussian, above which it is a better start than no fit
 SEPARATED = 4.0  # the distance between two chains over the sum of their spreads
 SIGNIFICANT = 4.0  # standard errors by which a mode must differ from the first, in any coordinate
 NEGLIGIBLE = 12.0  # nats by which a mode is lighter than the heaviest, once its chains have settled

@@ -9,7 +9,7 @@ import numpy as np
 
 from flowlib.fitting.regression import moments
 from flowlib.flows.low_rank import LowRank
-from flowlib.inference.score_covariance import FLAT
+from flowlib.inference.proposals.score_covariance import FLAT
 
 MAX_RANK = 256
 # A direction is kept if its scale is off by more than this factor: the first with draws enough to

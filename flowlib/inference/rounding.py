@@ -1,0 +1,32 @@
+"""Telling where a density is mostly rounding error.
+
+Huge terms that cancel, such as gamma functions of 10¹⁵, leave noise that can be far higher than any
+true mode. Further out they may cancel exactly, which makes a smooth plateau that is just as false.
+"""
+
+import numpy as np
+
+from flowlib.inference.evaluation import Evaluator
+
+ON_THE_WAY = np.array([0.7, 0.8, 0.9, 1.0])  # the shares of the way to a point that are examined
+# Steps, in units of the last place of each coordinate. They are far shorter than the width of any
+# posterior that float64 can represent, however far from the origin it lies.
+STEPS = np.array([[16, 48], [-16, -48]])
+
+
+def noise(evaluator: Evaluator, x: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """The rounding noise at each row or on the way to it from a centre, in nats; or else 0."""
+    points = np.concatenate(centre + ON_THE_WAY[:, None, None] * (x - centre))
+    points[len(points) - len(x) :] = x
+    heights = evaluator.values(points)
+    stepped = points + STEPS[..., None, None] * np.spacing(points)
+    nearby = evaluator.values(stepped.reshape(-1, x.shape[1])).reshape(stepped.shape[:-1])
+
+    # A wall or a step in the density lies on one side of a point, and noise on both.
+    changes = np.where(np.isfinite(nearby - heights), np.abs(nearby - heights), 0)
+    roughness = changes.max(1).min(0).reshape(len(ON_THE_WAY), len(x))
+
+    # Far down a steep slope, even a tiny step changes the height.
+    heights = heights.reshape(roughness.shape)
+    is_noise = roughness > 0.05 + 0.01 * np.abs(heights - heights[-1])
+    return np.where(is_noise, roughness, 0).max(0)
