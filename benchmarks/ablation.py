@@ -19,13 +19,12 @@ import numpy as np
 
 import flowlib
 from benchmarks import accuracy, generated, grammar, stored, suites
-from flowlib.fitting.regression import triangular
 from flowlib.inference.config import Config, Switches
 from flowlib.inference.driver import solve
 from flowlib.inference.run import Run
 from flowlib.runtime import compiling, xla
 
-MECHANISMS = [*(field.name for field in dataclasses.fields(Switches)), "hubs"]
+MECHANISMS = [field.name for field in dataclasses.fields(Switches)]
 
 Judge = Callable[[flowlib.Result], bool]
 
@@ -45,7 +44,6 @@ def in_play(result: flowlib.Result) -> dict[str, bool]:
         "exchanges": bool(symmetry["exchanges"]),
         "sign_flips": len(symmetry["pivots"]) > 0,
         "orders": is_curved,
-        "hubs": is_curved and dim > triangular.HUB_SIZE,
         "thinning": result.chains["thinning"] > 1,
         "padding": True,
     }
@@ -80,11 +78,7 @@ def ablate(target: flowlib.Target, is_right: Judge, only: list[str]) -> dict[str
             with mock.patch.dict(compiling._programs, clear=True):
                 _, rows[name] = run(Config().without(name))
             continue
-        if name == "hubs":  # which belong to the core's regression, and so have no switch
-            with mock.patch.object(triangular, "HUB_SIZE", np.inf):
-                _, rows[name] = run(Config())
-        else:
-            _, rows[name] = run(Config().without(name))
+        _, rows[name] = run(Config().without(name))
         rows[name]["cpu"] += sum(compiling_seconds)
     return rows
 

@@ -139,7 +139,8 @@ def _model(model: Callable, args: tuple, how: Disguise) -> Callable:
     early = _independent_priors(model, args) if how.reordered else {}
 
     def in_disguise(*args: object) -> None:
-        with _InDisguise(how, dict(reversed(early.items()))) as handler:
+        handler = _InDisguise(how, dict(reversed(early.items())))
+        with handler:
             model(*args)
         for name, value in handler.values.items():
             numpyro.deterministic(name, value)

@@ -80,6 +80,10 @@ class Search:
     most_dimensions: int = 256
     """Above this, a maximum gets no dense covariance, and `search.scouting` takes over."""
 
+    wrong_units: float = 10.0
+    """Nats for each coordinate with no prior, by which a reference that is moved over the maxima
+    must be denser there than the first one, to take its place."""
+
     confirmations: int = 3
     """Independent optimiser runs that must reach the heaviest maximum."""
     most_unseen: float = 0.01

@@ -38,7 +38,6 @@ DF = 8.0
 MAX_PASSES = 4
 FEW_DIMENSIONS = 24  # up to here there is time to try more orders and more terms
 MIN_SCORE_STATISTIC = 6.0  # that makes a term a candidate, in more dimensions than that
-HUB_SIZE = 8  # a coordinate is a *hub* if the scales of this many others depend on it
 
 
 def fit_triangular(
@@ -147,7 +146,6 @@ class _Fitter:
         equations: One for each coordinate.
         residuals: Each coordinate minus its fitted mean, shaped (dim, n).
         log_scales: Each coordinate's fitted log-scale, shaped (dim, n).
-        is_hub: For each coordinate, whether it was a hub at the start of this pass.
         is_allowed_in_scale: For each basis function, whether a log-scale may use it.
     """
 
@@ -160,7 +158,6 @@ class _Fitter:
         self.equations = [_Equation() for _ in range(self.dim)]
         self.residuals = u.T.copy()
         self.log_scales = np.zeros(u.T.shape)
-        self.is_hub = np.zeros(self.dim, bool)
         self.is_allowed_in_scale = self._functions_allowed_in_scale()
 
     def selected_terms(self) -> list[tuple[set[Term], set[Term]]]:
@@ -169,11 +166,6 @@ class _Fitter:
 
     def run_pass(self, *, is_first: bool) -> None:
         """Revise every mean, and then every log-scale."""
-        num_dependents = np.zeros(self.dim, int)
-        for equation in self.equations:
-            num_dependents[self.basis.coordinates_in(equation.log_scale)] += 1
-        self.is_hub = num_dependents >= HUB_SIZE
-
         mean_candidates = self._linear_candidates() if is_first else self._mean_candidates()
         for index, candidates in enumerate(mean_candidates):
             self._fit_mean(index, candidates)
@@ -323,7 +315,7 @@ class _Fitter:
         y = self.u[:, index]
         design = self.basis.design(terms)
         precision = self._precision(index)
-        thresholds = self._thresholds(index, terms, in_scale=False)
+        thresholds = self._thresholds(terms, in_scale=False)
         kept, coefficients = backward_elimination(design, y, precision, self.ess, thresholds)
 
         equation.mean = {terms[row]: value for row, value in zip(kept, coefficients, strict=True)}
@@ -339,7 +331,7 @@ class _Fitter:
         ]
         design = self.basis.design(terms)
         y = self._working_response(index, design)
-        thresholds = self._thresholds(index, terms, in_scale=True)
+        thresholds = self._thresholds(terms, in_scale=True)
         kept, coefficients = backward_elimination(design, y, self.weights, self.ess, thresholds)
 
         equation.log_scale = {
@@ -367,7 +359,7 @@ class _Fitter:
             response = log_scale + _log_scale_score(residual * np.exp(-log_scale)) / information
         return response
 
-    def _thresholds(self, index: int, terms: list[Term], *, in_scale: bool) -> np.ndarray:
+    def _thresholds(self, terms: list[Term], *, in_scale: bool) -> np.ndarray:
         """The squared t statistic that each term must exceed to stay in a coordinate's equation."""
         # The largest of `dim` squared statistics of useless terms is about 2 log(dim). More is
         # asked of the terms that do more harm when they are extrapolated.
@@ -375,14 +367,7 @@ class _Fitter:
         if in_scale:
             threshold += 4
         is_nonlinear = np.array([not self.basis.is_linear(term) for term in terms])
-        thresholds = np.where(is_nonlinear, threshold + 12, threshold)
-
-        # To raise a hub's level is to raise that of all its dependents. So such a term must also
-        # gain 0.05 nats a draw, and the squared statistic is twice the gain over all draws.
-        if self.is_hub[index]:
-            raises_level = is_nonlinear | in_scale
-            thresholds[raises_level] += 0.1 * self.ess
-        return thresholds
+        return np.where(is_nonlinear, threshold + 12, threshold)
 
     def _precision(self, index: int) -> np.ndarray:
         """Each draw's weight in the regression of a mean: reweighted least squares for a t."""

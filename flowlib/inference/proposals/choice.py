@@ -37,6 +37,7 @@ def choose(
     training = draws.reweighted(1.0 * (is_usable & ~is_held_out))
     held_out = draws.reweighted(1.0 * (is_usable & is_held_out))
 
+    log_evidence = max([log_evidence, *(maximum.log_mass for maximum in maxima)])
     least = log_evidence + np.log(config.search.negligible)
     maxima = [maximum for maximum in maxima if maximum.log_mass > least]
     starts = []

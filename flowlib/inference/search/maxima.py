@@ -57,13 +57,13 @@ def total_log_mass(maxima: Iterable[Maximum]) -> float:
     return float(logsumexp([-np.inf, *(maximum.log_mass for maximum in maxima)]))
 
 
-def reference_over(maxima: Sequence[Maximum], reference: Reference) -> Reference:
-    """A reference that spans the maxima, and so is in the posterior's own units."""
+def reference_over(maxima: Sequence[Maximum], reference: Reference, widths: float = 4) -> Reference:
+    """A reference that spans the maxima and so many of their widths."""
     if not maxima:
         return reference
     means = np.array([maximum.x for maximum in maxima])
     width = np.max([maximum.widths for maximum in maxima], axis=0)
-    return Reference(reference.free, means.mean(0), np.hypot(means.std(0), 4 * width))
+    return Reference(reference.free, means.mean(0), np.hypot(means.std(0), widths * width))
 
 
 def measuring_cost(dim: int) -> int:

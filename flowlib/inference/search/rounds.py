@@ -11,6 +11,7 @@ from flowlib.inference.config import Config
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.run import Run
 from flowlib.inference.search import steps
+from flowlib.inference.search.maxima import reference_over
 from flowlib.inference.search.state import Found
 from flowlib.inference.search.steps import Round
 from flowlib.inference.starts import Reference
@@ -52,11 +53,18 @@ def search(
             found = run.once(rng, step, evaluator.limited(found.max_iterations), found, own)
         return found
 
-    first = Round(effort.num_starts, effort.num_screened, 0, pool, guesses)
+    first = Round(effort.num_starts, effort.num_screened, 0, reference, pool, guesses)
     found = Found.nothing(evaluator, _rough_log_evidence(rng, evaluator, reference))
     found = after(found, first, FIRST_ROUND)
-    if reference.free.any():  # again, now that the posterior's own units are known
-        found = after(found, first, [steps.scatter])
+
+    # A coordinate with no prior has a reference in arbitrary units. If those prove to be far from
+    # the posterior's own, the search begins again in these.
+    known = found.weighty_maxima(config)
+    moved = reference_over(known, reference, widths=8)
+    misfit = moved.log_prob(moved.centre) - reference.log_prob(moved.centre)
+    if misfit > config.search.wrong_units * reference.free.sum():
+        first = first._replace(reference=moved, pool=moved.finite_draws(rng, target, len(pool)))
+        found = after(found, first, FIRST_ROUND)
 
     for index in itertools.count():
         if not found.has_several or found.overflowed or not found.weighty(config):

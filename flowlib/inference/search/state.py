@@ -141,7 +141,9 @@ def examine(rng: np.random.Generator, evaluator: Evaluator, found: Found) -> Fou
         new, is_top = maxima.measure(rng, evaluator, x[row], ends.height[row], ends.scale[row])
         log_copies = np.log(float(found.symmetry.order))
         new = dataclasses.replace(new, log_mass=new.log_mass + log_copies)
-        if is_top or new.height >= ends.height.max():
+        # Measuring can carry a point into another symmetric copy, which the draws will not visit.
+        is_in_region = new.holds(found.symmetry.fold(target, new.x[None]))[0]
+        if is_in_region and (is_top or new.height >= ends.height.max()):
             owner[row] = _known_as(evaluator, found, new)
         else:
             # Its mass is real all the same, and the draws will have to account for it.

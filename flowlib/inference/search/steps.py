@@ -22,6 +22,7 @@ class Round(NamedTuple):
     num_starts: int
     num_screened: int
     num_hop_points: int
+    reference: Reference
     pool: np.ndarray
     """Draws of the base."""
     guesses: np.ndarray
@@ -34,21 +35,11 @@ def try_guesses(rng: np.random.Generator, evaluator: Evaluator, found: Found, ow
 
 
 def scatter(rng: np.random.Generator, evaluator: Evaluator, found: Found, own: Round) -> Found:
-    """Optimise from starts all over the base.
-
-    A coordinate with no prior has a reference in arbitrary units. So once some maxima are known,
-    half of the starts come from a reference that spans them.
-    """
-    references = [Reference.of(evaluator.target)]
-    known = found.weighty_maxima(evaluator.config)
-    if known and references[0].free.any():
-        references.append(maxima.reference_over(known, references[0]))
-
+    """Optimise from starts all over the base."""
+    starts = own.reference.scattered(rng, evaluator.target, own.num_starts)
     # First steps of many lengths: short ones stay in their basin, and long ones roam.
-    count = own.num_starts // len(references)
-    batches = [reference.scattered(rng, evaluator.target, count) for reference in references]
-    steps = np.concatenate([first_steps(rng, batch, batch, -3, -0.5) for batch in batches])
-    found, _ = _optimised(rng, evaluator, found, own, np.concatenate(batches), steps)
+    steps = first_steps(rng, starts, own.pool, -3, -0.5)
+    found, _ = _optimised(rng, evaluator, found, own, starts, steps)
     return found
 
 
@@ -97,7 +88,7 @@ def hop(rng: np.random.Generator, evaluator: Evaluator, found: Found, own: Round
         if not count or not evaluator.allows_values(count):
             break
         size = min(own.num_hop_points, 8 * len(own.pool))
-        pool = Reference.of(evaluator.target).finite_draws(rng, evaluator.target, size)
+        pool = own.reference.finite_draws(rng, evaluator.target, size)
         starts = [screening.redrawn(rng, evaluator, x, pool, own.num_hop_points) for x in hoppers.x]
         origins = np.repeat(hoppers.origin, [len(rows) for rows in starts])
 
