@@ -12,7 +12,7 @@ import flowlib
 from flowlib.inference.config import Config
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.meter import Meter
-from flowlib.inference.preparation import first_coordinates, prepare
+from flowlib.inference.preparation import first_coordinates, prepare, undefined
 from flowlib.models.reparams import Conditional
 from tests.running import KEY, codes, infer
 
@@ -27,7 +27,9 @@ def checked(x64):
         target = flowlib.Target.from_numpyro(model, args)
         with np.errstate(all="ignore"):
             evaluator = Evaluator.of(first_coordinates(target), Config(), Meter())
-            return prepare(np.random.default_rng(0), evaluator, {})
+            rng = np.random.default_rng(0)
+            prepared = prepare(rng, evaluator, {})
+            return prepared, undefined(rng, evaluator, prepared)
 
     return check
 
@@ -71,7 +73,7 @@ def test_padded_indices_under_a_mask_are_no_mistake(by_handler, checked):
         with plate("row", 6), handlers.mask(mask=(group < 3) | (not by_handler)):
             sample("y", dist.Normal(mean if by_handler else mean * (group < 3)), obs=X)
 
-    assert checked(model).undefined[1] == 0
+    assert checked(model)[1].share == 0
 
 
 def line(x, y):
@@ -109,7 +111,7 @@ def test_overflow_under_a_vague_prior_is_no_mistake(checked):
         sample("y", dist.Poisson(jnp.exp(slope * X)), obs=np.ones(6, int))
         sample("z", dist.Normal(0, precision**-0.5), obs=X)
 
-    assert checked(model).undefined[1] == 0
+    assert checked(model)[1].share == 0
 
 
 def test_a_model_that_changes_between_runs_is_refused(checked):
@@ -122,9 +124,9 @@ def test_coordinates_that_disagree_with_numpyro_are_not_used(checked, monkeypatc
     def model():
         sample("theta", dist.Normal(0, sample("tau", dist.HalfNormal())).expand([3]))
 
-    assert list(checked(model).reparams) == ["theta"]
+    assert list(checked(model)[0].reparams) == ["theta"]
     monkeypatch.setattr(Conditional, "log_prior", lambda self, fn, u: -(u**2))
-    assert checked(model).reparams == {}
+    assert checked(model)[0].reparams == {}
 
 
 def test_mass_that_rounds_to_a_bound():
