@@ -36,11 +36,14 @@ def finishes(evaluator: Evaluator, x: np.ndarray) -> np.ndarray:
 
 
 def ample_limit(evaluator: Evaluator, x: np.ndarray) -> int:
-    """A limit that leaves ample room at the easiest quarter of these points."""
+    """A limit that leaves ample room at the easiest of these points.
+
+    At others the density may be NaN for reasons of its own, which no limit would mend.
+    """
     config = evaluator.config.preparation
     needed = config.fewest_iterations
     while config.headroom * needed < NO_LIMIT:
-        if finishes(evaluator.limited(needed), x).mean() >= 0.25:
+        if finishes(evaluator.limited(needed), x).any():
             return config.headroom * needed
         needed *= 4
     return NO_LIMIT
