@@ -61,7 +61,7 @@ def infer(
         num_chains: How many chains to run.
         num_samples: The draws to keep from each.
         num_particles: The size of the search. Its optimiser runs and particles grow in proportion.
-        max_rounds: The most times that the flow is refitted.
+        max_rounds: The most times that the flow is refitted, in each kind of warm-up.
         target_accept_prob: What NUTS's step size is tuned to, by default 0.8. Nearer 1, steps are
             shorter and fewer trajectories diverge.
         init: More places to look: a dict of site values, for one point or many, or an earlier

@@ -12,8 +12,8 @@ from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.preparation import Prepared, Undefined
 from flowlib.inference.run import Run
 from flowlib.inference.search import rounds, scouting
-from flowlib.inference.search.maxima import Maximum, reference_over
-from flowlib.inference.search.state import Found, within_one_revolution
+from flowlib.inference.search.maxima import Maximum, reference_over, within_one_revolution
+from flowlib.inference.search.state import Found
 from flowlib.inference.starts import Reference
 from flowlib.inference.symmetry import Symmetry
 from flowlib.inference.tempering import Tempering
@@ -145,7 +145,7 @@ def _search(
     record = Searched(
         num_starts=found.num_starts,
         num_screened=found.num_screened,
-        has_several=found.has_several,
+        has_several=found.has_several(config),
         times_reached=found.times_reached(config),
         overflowed=found.overflowed,
         stopped_short=stopped_short,

@@ -16,9 +16,9 @@ def on_the_run(
     """How hard `infer` looked, and whatever else more draws would not change."""
     search = explored.search
     notes = [
-        f"To look for modes, infer ran an optimiser from {search.num_starts:,} starting points and "
-        f"checked the density at {search.num_screened:,} more. A mode that is too narrow for any "
-        "of them to lead to it would be missing, with no warning."
+        f"The search for modes ran an optimiser from {search.num_starts:,} starting points, and "
+        f"looked at the density in {search.num_screened:,} other places. It can still miss a mode "
+        "that is very narrow and far from the rest."
     ]
     undefined = explored.undefined
     if undefined.cause == "solver" and undefined.share > config.diagnosis.most_undefined:
@@ -38,8 +38,9 @@ def on_the_run(
 
 def on_jumps(acceptance_rates: np.ndarray) -> str:
     return (
-        f"The chains accepted {acceptance_rates.mean():.0%} of the fresh draws that the fitted "
-        "flow proposed. A low share makes a run slow, and not wrong."
+        "infer fitted an approximation to the posterior (result.flow). The chains propose "
+        f"independent draws of it, and accepted {acceptance_rates.mean():.0%} of those. "
+        "Where they accept few, NUTS does the moving, which is slower and just as exact."
     )
 
 

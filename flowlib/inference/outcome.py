@@ -130,7 +130,7 @@ def _with_draws(
     remarks = *kept.notes, notes.on_jumps(result.stats["jump_acceptance_rate"]), lacking
     result = dataclasses.replace(
         result,
-        findings=tuple(problems),
+        findings=tuple({problem.code: problem for problem in problems}.values()),
         notes=tuple(filter(None, remarks)),
         log_evidence=None if lacking else log_evidence,
         log_evidence_error=None if lacking else error,

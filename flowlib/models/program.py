@@ -22,6 +22,9 @@ from flowlib.models import guards, jaxprs
 from flowlib.runtime import operations, precision
 from flowlib.runtime.arrays import AnyArray
 
+# The operations whose derivative is Python code that JAX runs anew each time, edits and all.
+LATE_DERIVATIVES = frozenset({"custom_vjp_call", "call_hi_primitive"})
+
 
 class Code:
     """The equations of a traced function without its data, compared by content.
@@ -128,6 +131,8 @@ class Program(eqx.Module):
     def __call__(self, wanted: str | tuple[str, ...], *args: object) -> Any:
         """The result of this name, or a dict of several. Nothing else is computed."""
         names = (wanted,) if isinstance(wanted, str) else wanted
+        if "total" in names and self.code.primitives & LATE_DERIVATIVES:
+            _ = self.code.digest  # now, while it is that of the gradient that will be compiled
         results = _run(self.code.jaxpr, self.code.results, self.constants, names, args)
         return results[wanted] if isinstance(wanted, str) else results
 

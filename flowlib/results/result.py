@@ -478,13 +478,24 @@ class Result:
         return f"{self.method} on {self.description.name}: {run}. {verdict}"
 
     def _footnotes(self) -> list[str]:
-        notes = [f"{self.num_gradients:,} gradients, {self.num_divergences:,} divergences."]
+        notes = [
+            f"The run took {self.num_gradients:,} gradients of the log density, and had "
+            f"{self.num_divergences:,} divergences."
+        ]
 
         is_reported = any(problem.code == "divergences" for problem in self.problems)
         if self.num_divergences and not is_reported:
             notes.append(self._why_divergences_are_harmless())
         if self.log_evidence is not None:
-            notes.append(f"Log evidence {self.log_evidence:.3f} ± {self.log_evidence_error:.2g}.")
+            notes.append(
+                f"Log evidence {self.log_evidence:.3f} ± {self.log_evidence_error:.2g}: the log "
+                "marginal likelihood, with its Monte Carlo error."
+            )
+        if len(self.modes) > 1:
+            notes.append(
+                "In the table of modes, ± is the Monte Carlo error of a weight, and the posterior "
+                "standard deviation of anything else."
+            )
         if self.copies > 1:
             notes.append(
                 f"Swapping labels or signs gives each mode {self.copies:,} equal copies. The draws "
@@ -499,15 +510,12 @@ class Result:
         else:
             num_trajectories = self.stats["diverging"].size
 
-        count = f"{self.num_divergences:,} of {num_trajectories:,} trajectories diverged."
+        count = f"{self.num_divergences:,} of {num_trajectories:,} NUTS trajectories diverged."
         if self.num_divergences <= RARE_DIVERGENCES * num_trajectories:
-            return (
-                f"{count} That is too few to bias the draws, since the chains also move by "
-                "independence proposals from the flow, which cannot diverge."
-            )
+            return f"{count} That is too few to bias the draws."
         return (
-            f"{count} That does not bias the draws: the flow's importance weights vary little, so "
-            "its independence proposals reach the regions that trajectories cannot enter."
+            f"{count} That does not bias the draws: the flow fits so evenly that its independent "
+            "draws reach the regions that trajectories cannot enter."
         )
 
     def __repr__(self) -> str:

@@ -120,8 +120,8 @@ def _examples() -> dict[str, Example]:
             planets,
             (day, velocity_error, velocity),
             "Two planets pull a star to and fro. Hundreds of false periods each fit a part of the "
-            "data, the planets can swap names, and each angle joins up at 2π. It takes a few "
-            "minutes, and `infer` may report that its search was not complete.",
+            "data, the planets can swap names, and each angle joins up at 2π. It takes longer "
+            "than the other examples.",
         ),
         "Eight schools, centred": Example(
             schools,

@@ -98,3 +98,18 @@ def test_an_option_that_stops_at_nan_is_named(sampler):
     target = flowlib.Target(lambda x: -x @ x, 1)
     with jax.debug_nans(True), pytest.raises(ValueError, match="jax_debug_nans"):
         sampler(KEY, target)
+
+
+def test_an_edit_to_what_a_custom_derivative_reads_is_seen():
+    factor_now = [1.0]
+
+    @jax.custom_vjp
+    def same(m):
+        return m
+
+    same.defvjp(lambda m: (m, None), lambda _, slope: (factor_now[0] * slope,))
+    before = target_of(same)
+    assert value_and_slope(before, 1.0) == (1, 1)
+    factor_now[0] = 2.0
+    after = target_of(same)
+    assert value_and_slope(after, 1.0) == (1, 2)

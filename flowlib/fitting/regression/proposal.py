@@ -1,4 +1,4 @@
-"""The density that `infer` fits: a mixture of triangular maps, and a linear flow after it."""
+"""The density that `infer` fits: a mixture of triangular maps, and one more flow after it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class Proposal(Part):
     mixture: Mixture
     """The density of y."""
     outer: Any
-    """A `Permutation` or a `LowRank`. Callers know which, and read its own fields."""
+    """A `Permutation`, or any flow whose point methods also take rows, as those of `LowRank` do."""
 
     @staticmethod
     def of(
@@ -62,7 +62,7 @@ class Proposal(Part):
             components: The maps, which may have different sizes.
             weights: One for each map. They need not sum to 1.
             order: The maps were fitted to `x[:, order]`. By default, to x itself.
-            outer: In place of `order`, the linear flow in whose base space the maps were fitted.
+            outer: In place of `order`, the flow in whose base space the maps were fitted.
         """
         if outer is None:
             indices = np.arange(components[0].dim) if order is None else np.argsort(order)

@@ -63,7 +63,9 @@ def adapt(
 def is_useless(config: Config, found: Exploration, tuned: Tuned) -> bool:
     """Whether a few chains would do better. They cannot if there are more modes than chains."""
     own = config.adaptation
-    return tuned.jump_rate < own.useless_rate and len(found.maxima) <= own.most_chains
+    least = tuned.log_evidence + math.log(config.diagnosis.most_missed)
+    num_modes = sum(maximum.log_mass > least for maximum in found.maxima)
+    return bool(tuned.jump_rate < own.useless_rate and num_modes <= own.most_chains)
 
 
 def _worth(config: Config, tuned: Tuned) -> float:

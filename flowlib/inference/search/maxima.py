@@ -16,7 +16,9 @@ from flowlib.flows.base import normal_log_prob
 from flowlib.flows.parts import Part
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.starts import Reference
+from flowlib.models.targets import posterior_of
 from flowlib.sampling.weights import efficiency, systematic
+from flowlib.targets.base import Target
 
 LEAST_DROP, MOST_DROP = 0.1, 1.0  # nats by which the density falls over one width
 
@@ -66,6 +68,19 @@ def reference_over(maxima: Sequence[Maximum], reference: Reference, widths: floa
     return Reference(reference.free, means.mean(0), np.hypot(means.std(0), widths * width))
 
 
+def within_one_revolution(
+    target: Target, x: np.ndarray, of: np.ndarray | None = None
+) -> np.ndarray:
+    """Rows with each angle brought within half a period of a point, or of its window's centre."""
+    posterior = posterior_of(target)
+    if posterior is None:
+        return x
+    periods, centres = posterior.circles()
+    offsets = x - (centres if of is None else of)
+    revolutions = np.round(offsets / np.where(periods > 0, periods, np.inf))
+    return x - periods * revolutions
+
+
 def measuring_cost(dim: int) -> int:
     """About how many gradients `measure` takes."""
     return 8 * dim + 64
@@ -107,12 +122,20 @@ def measure(
     noise = rng.standard_normal((64 * min(1 + dim // 8, 8), dim))
     attempts = []
     for _ in range(16):
-        heights = evaluator.values(x + noise @ factor.T)
+        heights = _heights_around(evaluator, x, noise @ factor.T)
         attempts.append(_weighted(rng, x, height, factor, noise, heights))
         if np.quantile(heights, 0.6, method="higher") > height - dim - 1:
             return attempts[-1], not is_saddle and heights.max() < height + MOST_DROP
         factor = factor / 2.5
     return max(attempts, key=lambda attempt: attempt.log_mass), not is_saddle
+
+
+def _heights_around(evaluator: Evaluator, x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The heights at x + offsets. Past half a period they are −inf, or an angle's mass would count
+    once for every revolution."""
+    rows = x + offsets
+    is_near = (within_one_revolution(evaluator.target, rows, x) == rows).all(1)
+    return np.where(is_near, evaluator.values(rows), -np.inf)
 
 
 def _weighted(
@@ -156,7 +179,7 @@ def _reach(
 
     rows = np.arange(len(reach))  # those that are not settled yet
     for _ in range(12):
-        drops = height - evaluator.values(x + reach[rows, None] * directions[rows])
+        drops = height - _heights_around(evaluator, x, reach[rows, None] * directions[rows])
         higher = rows[-drops > gains[rows]]
         steps[higher] = reach[higher]
         gains[rows] = np.maximum(gains[rows], -drops)

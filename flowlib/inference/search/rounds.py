@@ -19,8 +19,8 @@ from flowlib.inference.starts import Reference
 Step = Callable[[np.random.Generator, Evaluator, Found, Round], Found]
 
 FIRST_ROUND = (
-    steps.scatter,
     steps.try_guesses,
+    steps.scatter,
     steps.retry_cut_off,
     steps.screen_space,
     steps.screen_lines,
@@ -67,7 +67,7 @@ def search(
         found = after(found, first, FIRST_ROUND)
 
     for index in itertools.count():
-        if not found.has_several or found.overflowed or not found.weighty(config):
+        if not found.has_several(config) or found.overflowed or not found.weighty(config):
             break
         if meter.ran_out or meter.spent - before > effort.most_gradients:
             return found, True

@@ -10,10 +10,8 @@ from flowlib.inference.config import Config
 from flowlib.inference.evaluation import Evaluator
 from flowlib.inference.proposals.splitting import MAX_COMPONENTS
 from flowlib.inference.search import maxima
-from flowlib.inference.search.maxima import Maximum
+from flowlib.inference.search.maxima import Maximum, within_one_revolution
 from flowlib.inference.symmetry import Symmetry
-from flowlib.models.targets import posterior_of
-from flowlib.targets.base import Target
 
 PENDING = -1  # the owner of an end that no maximum has claimed
 ON_A_SLOPE = -2  # and of one that has been measured, and is no maximum
@@ -89,12 +87,17 @@ class Found(Part):
         nats, nats_per_dimension = config.search.too_low
         return lowest - nats - nats_per_dimension * self.ends.x.shape[1]
 
-    @property
-    def has_several(self) -> bool:
+    def pending(self, config: Config) -> np.ndarray:
+        """The indices of the ends that are worth measuring and have not been."""
+        is_high = self.ends.height >= self.least_height(config)
+        return np.flatnonzero(is_high & (self.ends.owner == PENDING))
+
+    def has_several(self, config: Config) -> bool:
         """Whether there is any sign of a second maximum. A few low ends have only stalled."""
         heights = self.ends.height[self.ends.converged]
-        num_low = np.sum(heights < heights.max(initial=-np.inf) - 1)
-        return bool(len(self.maxima) > 1 or self.symmetry.order > 1 or num_low > len(heights) / 5)
+        many_are_low = np.sum(heights < heights.max(initial=-np.inf) - 1) > len(heights) / 5
+        has_others = len(self.maxima) > 1 or self.symmetry.order > 1
+        return bool(has_others or many_are_low or len(self.pending(config)))
 
 
 def examine(rng: np.random.Generator, evaluator: Evaluator, found: Found) -> Found:
@@ -106,8 +109,7 @@ def examine(rng: np.random.Generator, evaluator: Evaluator, found: Found) -> Fou
     config = evaluator.config
     target = evaluator.target
     ends = found.ends
-    pending = np.flatnonzero((ends.owner == PENDING) & (ends.height >= found.least_height(config)))
-    pending = pending[np.argsort(-ends.height[pending])]
+    pending = found.pending(config)
 
     x = ends.x.copy()
     x[pending] = found.symmetry.fold(target, within_one_revolution(target, x[pending]))
@@ -126,14 +128,13 @@ def examine(rng: np.random.Generator, evaluator: Evaluator, found: Found) -> Fou
 
     num_repeats = 0
     for _ in range(min(MAX_COMPONENTS, 2048 // target.dim)):
-        is_high = ends.height[pending] >= found.least_height(config)
-        pending = pending[is_high & (owner[pending] == PENDING)]
+        pending = np.intersect1d(pending, found.pending(config))
         if not len(pending) or num_repeats == config.search.most_repeats:
             break
-        row = rng.choice(pending) if num_repeats else pending[0]
+        row = rng.choice(pending) if num_repeats else pending[ends.height[pending].argmax()]
         weighty = found.weighty_maxima(config)
         if len(weighty) >= MAX_COMPONENTS:
-            overflows = ends.height[pending[0]] > min(maximum.height for maximum in weighty) - 1
+            overflows = ends.height[pending].max() > min(maximum.height for maximum in weighty) - 1
             return dataclasses.replace(found, overflowed=bool(overflows))
         if not evaluator.meter.allows(maxima.measuring_cost(target.dim)):
             break
@@ -184,16 +185,3 @@ def _known_as(evaluator: Evaluator, found: Found, new: Maximum) -> int:
     heights = evaluator.values(np.concatenate(lines)).reshape(len(lines), -1)
     dips = heights[:2].min(0) - heights[2:].min(0)
     return candidates[dips.argmin()] if dips.min() < config.barrier else PENDING
-
-
-def within_one_revolution(
-    target: Target, x: np.ndarray, of: np.ndarray | None = None
-) -> np.ndarray:
-    """Rows with each angle brought within half a period of a point, or of its window's centre."""
-    posterior = posterior_of(target)
-    if posterior is None:
-        return x
-    periods, centres = posterior.circles()
-    offsets = x - (centres if of is None else of)
-    revolutions = np.round(offsets / np.where(periods > 0, periods, np.inf))
-    return x - periods * revolutions

@@ -13,7 +13,8 @@ from flowlib.inference.search.optimiser import optimise
 from flowlib.inference.search.state import PENDING, Ends, Found, examine
 from flowlib.inference.starts import Reference
 
-ON_LINES = -1  # the origin of every start that is found on a line
+# Starts that are not independent of each other share an origin, and so confirm nothing.
+ON_LINES, GUESSED, RETRIED = -1, -2, -3
 
 
 class Round(NamedTuple):
@@ -31,7 +32,7 @@ class Round(NamedTuple):
 
 def try_guesses(rng: np.random.Generator, evaluator: Evaluator, found: Found, own: Round) -> Found:
     """Optimise from the user's guesses, and from points that are known to be valid."""
-    return _locally(rng, evaluator, found, own, own.guesses)
+    return _locally(rng, evaluator, found, own, own.guesses, np.full(len(own.guesses), GUESSED))
 
 
 def scatter(rng: np.random.Generator, evaluator: Evaluator, found: Found, own: Round) -> Found:
@@ -117,9 +118,9 @@ def retry_cut_off(
         highest = found.ends.x[np.argsort(-found.ends.height)]
         candidates = highest[: own.num_starts], own.pool[: own.num_starts]
         starts = np.concatenate([x[~loops.finishes(hurried, x)][:4] for x in candidates])
-        retried, ends = _optimised(
-            rng, patient, found, own, starts, first_steps(rng, starts, own.pool)
-        )
+        steps = first_steps(rng, starts, own.pool)
+        origins = np.full(len(starts), RETRIED)
+        retried, ends = _optimised(rng, patient, found, own, starts, steps, origins)
 
         is_high = ends.height > retried.least_height(config)
         if loops.finishes(hurried, ends.x[is_high]).all():
@@ -136,7 +137,8 @@ def find_symmetries(
     if not known or not evaluator.allows_values(own.num_starts):
         return found
     symmetry = symmetries.find(evaluator, known[0], found.ends)
-    if symmetry.same_as(found.symmetry):
+    cost = len(known) * maxima.measuring_cost(evaluator.target.dim)
+    if symmetry.same_as(found.symmetry) or not evaluator.meter.allows(cost):
         return found
 
     ends = dataclasses.replace(found.ends, owner=np.full(len(found.ends.x), PENDING))
@@ -189,6 +191,7 @@ def _optimised(
     meter = evaluator.meter
     if not len(starts) or not meter.allows(len(starts)):
         return found, found.ends.take(np.zeros(0, int))
+    is_shown = origins is None and not found.paths.size
     if origins is None:
         origins = found.num_starts + np.arange(len(starts))
 
@@ -198,7 +201,7 @@ def _optimised(
         starts,
         steps,
         allows=lambda gradients: meter.allows(gradients + reserve),
-        num_paths=0 if found.paths.size else 48,
+        num_paths=48 if is_shown else 0,
     )
     if paths.size:
         shown = np.unique(np.geomspace(1, len(paths), 30).astype(int)) - 1
