@@ -106,6 +106,8 @@ class Search:
     too_low: tuple[float, float] = (10, 5)
     """Nats, and nats for each dimension, by which a point must be lower than every maximum that
     matters to go unmeasured. It would need e⁵ times their width in every direction."""
+    remote: float = 30.0
+    """Spreads of the prior, beyond which a high point is suspected of being a numerical error."""
     barrier: float = 0.5
     """The dip in height between two points that are in different basins."""
     alike: float = 2.0

@@ -164,3 +164,18 @@ def test_a_stiff_solver():
         found = flowlib.Target.from_numpyro(model).log_density(np.array([[0.3], [800.0]]))
     exact = stats.norm.logpdf(0.3) + stats.norm.logpdf(np.exp(-1), np.exp(-np.exp(0.3)), 0.05)
     assert found[0] == approx(exact, abs=1e-2) and not np.isfinite(found[1])
+
+
+def test_overflow_far_outside_the_prior_of_a_beta_hierarchy_raises_no_alarm():
+    hits = np.random.default_rng(0).binomial(45, 0.3, 12)
+
+    def model():
+        average = sample("average", dist.Uniform())
+        size = sample("size", dist.Pareto(1, 1.5))
+        with plate("player", len(hits)):
+            skill = sample("skill", dist.Beta(average * size, (1 - average) * size))
+            sample("hits", dist.Binomial(45, skill), obs=hits)
+
+    result = infer(model)
+    assert mean(result.samples["average"]) == approx(hits.mean() / 45, abs=0.03)
+    assert not codes(result)

@@ -213,8 +213,13 @@ def _optimised(
     is_kept = ends.converged | (ends.height >= found.ends.height.max(initial=ends.height.max()))
     ends = ends.take(is_kept & np.isfinite(ends.height))
 
-    noise = rounding.noise(evaluator, ends.x, np.median(own.pool, axis=0))
-    noisy_masses = (ends.height - 10 * noise + np.log(ends.scale).sum(1))[noise > 0]
+    # Far outside a prior, overflow makes heights of 10¹⁰⁰. Those are no sign of a missing mode.
+    centre, spread = moments.centre_and_spread(own.pool)
+    is_beyond = np.abs(ends.x - centre) > evaluator.config.search.remote * spread
+    is_remote = (is_beyond & ~own.reference.free).any(1)
+    noise = rounding.noise(evaluator, ends.x, centre, is_remote)
+    rough_masses = ends.height - 10 * noise + np.log(ends.scale).sum(1)
+    noisy_masses = rough_masses[(noise > 0) & ~is_remote]
     ends = ends.take(noise == 0)
     found = dataclasses.replace(
         found,
