@@ -26,7 +26,6 @@ from flowlib.targets.base import Target
 
 # The problems that `of_draws` finds. More draws can cure them, so `extend` looks for them again.
 OF_DRAWS = "missed_mode", "lost_mass", "unsettled", "noisy_density", "divergences"
-INEXACT_SYMMETRY = "inexact_symmetry"
 
 
 class Landmarks(NamedTuple):
@@ -87,7 +86,7 @@ def of_symmetry(config: Config, is_symmetric: np.ndarray) -> list[Problem]:
         f"The model seemed to have a symmetry, but that fails at {share:.0%} of the draws, so the "
         "copies of its modes have the wrong weights. Raise any max_gradients, and run again."
     )
-    return [Problem(INEXACT_SYMMETRY, message)]
+    return [Problem("inexact_symmetry", message)]
 
 
 def _budget(config: Config, result: Result) -> Iterator[Problem]:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from flowlib.inference import diagnosis, guesses
+from flowlib.inference import guesses
 from flowlib.inference.adaptation.stage import adapt
 from flowlib.inference.config import Config
 from flowlib.inference.exploration import explore
@@ -108,7 +108,7 @@ def solve(key: Array, target: Target, run: Run) -> Result:
     with jax.enable_x64(True), np.errstate(all="ignore"), threads.one_blas_thread(), naming_sites:
         result = _run_stages(rng, target, run)
 
-        is_refuted = any(problem.code == diagnosis.INEXACT_SYMMETRY for problem in result.findings)
+        is_refuted = any(problem.code == "inexact_symmetry" for problem in result.findings)
         if is_refuted and result.num_gradients < run.config.max_gradients / 4:
             run = dataclasses.replace(run, config=run.config.without("exchanges", "sign_flips"))
             result = _run_stages(rng, target, run.after(result.num_gradients))
