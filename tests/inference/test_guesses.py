@@ -86,7 +86,9 @@ def test_a_response_that_levels_off_is_no_angle():
     def model():
         sample("y", dist.Normal(jnp.exp(-(sample("v", dist.Uniform(-3, 3)) ** 2)), 0.02), obs=0.0)
 
-    assert infer(model, num_samples=100).description.periods == {}
+    result = infer(model)
+    assert result.description.periods == {}
+    assert result.table().loc["v", "mean"] == approx(0, abs=0.3)
 
 
 def test_ceilings_that_bound_their_data_are_found_with_no_guess_and_are_one_mode():

@@ -22,7 +22,8 @@ def on_the_moons(draws):
     return np.mean(target.log_density(draws) > level), np.mean(draws.sum(1) > 0)
 
 
-def test_flow_matching_finds_both_moons(flow):
+def test_flow_matching_finds_both_moons(fit, moons):
+    flow = fit(*moons, bounds=(-1, 1), width=64, depth=2, num_steps=2500).flow
     inside, upper = on_the_moons(flow.sample(KEY, 2000, X))
     assert inside > 0.8
     assert 0.4 < upper < 0.6

@@ -66,6 +66,9 @@ def find(evaluator: Evaluator, best: Maximum, ends: Ends) -> Symmetry:
     is_labelled = np.any([np.zeros(len(top), bool), *(own.strides[0] > 0 for own in kept)], axis=0)
     moves_maximum = clearance[pivots] > config.search.symmetric_gap / 2
     is_useful = moves_maximum | (independent & is_labelled).any(1)
+    if not kept and independent[is_useful].sum() == 1:
+        # One value of either sign is two modes that a flow holds easily, and that a table can show.
+        return Symmetry.none(0)
     return Symmetry(kept, independent[is_useful], pivots[is_useful])
 
 
