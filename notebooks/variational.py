@@ -463,7 +463,7 @@ def _(best, found, gallery, iafs, mo, plots, setting):
 def _(choices):
     jumps = choices.menu("jumps", {"on": True, "off, as published": False}, True, "Jumps")
     length = choices.menu("length", [500, 2000, 5000, 20_000], 5000, "Draws a chain")
-    tree_depth = choices.menu("tree", [2, 4, 6, 8], 2, "Tree depth")
+    tree_depth = choices.menu("tree", [2, 4, 6, 8], 6, "Tree depth")
     acceptance = choices.menu("acceptance", [0.6, 0.8, 0.95], 0.8, "Target acceptance")
     choices.row(jumps, length, tree_depth, acceptance)
     return acceptance, jumps, length, tree_depth
