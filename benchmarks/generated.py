@@ -123,7 +123,8 @@ def main() -> None:
         parser.add_argument(f"--{flag}", action="store_true")
     options = parser.parse_args()
 
-    seeds = range(options.first, options.first + (1 if options.smoke else options.count))
+    # The smoke run has a model of three parameters.
+    seeds = [9] if options.smoke else range(options.first, options.first + options.count)
     for seed in () if options.table else seeds:
         stored.write(f"generated_{seed}", score(seed), options.smoke)
     runs = [stored.read(f"generated_{seed}", options.smoke) for seed in seeds]

@@ -218,7 +218,8 @@ def _optimised(
     is_beyond = np.abs(ends.x - centre) > evaluator.config.search.remote * spread
     is_remote = (is_beyond & ~own.reference.free).any(1)
     noise = rounding.noise(evaluator, ends.x, centre, is_remote)
-    rough_masses = ends.height - 10 * noise + np.log(ends.scale).sum(1)
+    # The optimiser has picked the extreme of the noise, of which a few steps show only a little.
+    rough_masses = ends.height - 100 * noise + np.log(ends.scale).sum(1)
     noisy_masses = rough_masses[(noise > 0) & ~is_remote]
     ends = ends.take(noise == 0)
     found = dataclasses.replace(
